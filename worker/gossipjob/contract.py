@@ -14,6 +14,9 @@ STATUS_PATH = "/status"
 EXIT_TERMINATED = 143
 """The worker left on SIGTERM. Exit 0 means that the final model is durable; all else is a crash."""
 
+MODEL = "model.safetensors"
+"""In the output, the final weights. The job is finished once it is there."""
+
 BIT_WIDTHS = (1, 2, 4, 8)
 MAX_WORKERS = 1024
 MAX_PEERS = 3

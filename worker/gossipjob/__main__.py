@@ -1,0 +1,3 @@
+from gossipjob.command.main import main
+
+main()

@@ -1,0 +1,155 @@
+"""Feeds a worker its share of a dataset. The plan says which batches; a DataLoader loads them."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from gossipjob.contract import Phase
+from gossipjob.errors import GossipError
+from gossipjob.rules.plan import Done, Plan
+from gossipjob.worker import Worker
+
+
+class Feed:
+    """This worker's place in one dataset's sequence of batches."""
+
+    def __init__(self, worker: Worker, key: str) -> None:
+        self.samples = 0  # given to the script since its last step
+        self._worker = worker
+        self._key = key
+        self._held: dict[int, int] = {}  # drawn and not yet trained on, with the job's time then
+        self._given: list[int] = []  # those of them that the script has
+        self._delay = 0
+
+    @property
+    def done(self) -> Done:
+        return self._worker.ledger.data.get(self._key, Done())
+
+    def draw(self) -> int:
+        worker, done = self._worker, self.done
+        members = worker.mesh.members(Phase.STEPPING, Phase.JOINING)
+        delay = max(self._delay, (len(self._held) + 1) * len(members))
+        number = Plan(worker.mesh.me, members, worker.ledger.workers).draw(done, self._held, delay)
+        self._held[number] = len(done)
+        return number
+
+    def give(self, number: int, samples: int) -> None:
+        self._given.append(number)
+        self.samples += samples
+
+    def put_back(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            del self._held[number]
+
+    def trained(self) -> list[int]:
+        """The batches that the step just taken was of."""
+        given, self._given, self.samples = self._given, [], 0
+        if given:
+            self._delay = len(self.done) - min(self._held.pop(number) for number in given)
+        return given
+
+
+def load(
+    dataset: Any,
+    feeds: Callable[[str], Feed],
+    batch_size: int | None,
+    shuffle: bool,
+    seed: int,
+    **options: Any,
+) -> Iterator[Any]:
+    if unusable := options.keys() & {"sampler", "batch_sampler", "in_order"}:
+        raise GossipError(f"gossip.batches decides the order, so it takes no `{min(unusable)}`.")
+    if isinstance(dataset, DataLoader):
+        raise GossipError("gossip.batches takes the dataset and the DataLoader's options, not a DataLoader.")
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        loader = DataLoader(_as_stream(dataset), batch_size=batch_size, **options)
+        return _from_stream(loader, feeds(f"stream/{batch_size}"))
+    if not isinstance(dataset, Sized) or not isinstance(batch_size, int) or batch_size < 1:
+        raise GossipError(f"gossip.batches needs a dataset with a length and a batch_size, not {batch_size}.")
+    size, drop_last = len(dataset), options.pop("drop_last", False)
+    batches = size // batch_size if drop_last else -(-size // batch_size)
+    if not batches:
+        raise GossipError(f"the dataset has {size} samples, too few for a batch of {batch_size}.")
+
+    @lru_cache(maxsize=2)
+    def order(epoch: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed * 1_000_003 + epoch)
+        return torch.randperm(size, generator=generator, device="cpu")
+
+    def samples(number: int) -> list[int]:
+        epoch, batch = divmod(number, batches)
+        span = slice(batch * batch_size, (batch + 1) * batch_size)
+        return order(epoch)[span].tolist() if shuffle else list(range(size)[span])
+
+    return _from_map(dataset, samples, feeds(f"{size}/{batches}/{batch_size}/{shuffle and seed}"), options)
+
+
+def _from_map(
+    dataset: Any, samples: Callable[[int], list[int]], feed: Feed, options: dict[str, Any]
+) -> Iterator[Any]:
+    loading: deque[tuple[int, int]] = deque()
+
+    def sampler() -> Iterator[list[int]]:
+        while True:
+            indices = samples(number := feed.draw())
+            loading.append((number, len(indices)))
+            yield indices
+
+    try:
+        for batch in DataLoader(dataset, batch_sampler=sampler(), **options):
+            feed.give(*loading.popleft())
+            yield batch
+    finally:
+        feed.put_back(number for number, _ in loading)
+
+
+def _from_stream(loader: DataLoader[Any], feed: Feed) -> Iterator[Any]:
+    """Every worker reads the whole stream. It keeps what it skips until someone has trained on that."""
+
+    def epochs() -> Iterator[Any]:
+        yielded = True
+        while yielded:  # a generator is empty the second time
+            yielded = False
+            for batch in loader:
+                yielded = True
+                yield batch
+
+    source, position = epochs(), 0
+    skipped: dict[int, Any] = {}
+    while True:
+        number, done = feed.draw(), feed.done
+        skipped = {key: batch for key, batch in skipped.items() if key not in done}
+        if number < position and number not in skipped:  # the job has dropped work that had covered it
+            source, position = epochs(), 0
+        while number not in skipped:
+            try:
+                batch = next(source)
+            except StopIteration:
+                feed.put_back([number])
+                if not position:
+                    raise GossipError("the stream given to gossip.batches is empty.") from None
+                return
+            if position not in done:
+                skipped[position] = batch
+            position += 1
+        feed.give(number, loader.batch_size or 1)
+        yield skipped.pop(number)
+
+
+def _as_stream(samples: Iterable[Any]) -> IterableDataset[Any]:
+    return samples if isinstance(samples, IterableDataset) else _Stream(samples)
+
+
+class _Stream(IterableDataset[Any]):
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self._samples = samples
+
+    def __iter__(self) -> Iterator[Any]:
+        if (loader := torch.utils.data.get_worker_info()) and loader.num_workers > 1:
+            raise GossipError("each DataLoader worker would repeat this stream. Use num_workers=0 or 1.")
+        return iter(self._samples)

@@ -1,0 +1,79 @@
+"""The command's flags."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gossipjob.command.job import LocalJob
+from gossipjob.contract import MAX_WORKERS, Env, Rule
+from gossipjob.errors import GossipError
+from gossipjob.settings import fresh_folder
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def gossipjob() -> None:
+    """Train PyTorch models by gossip."""
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="What each worker runs.")],
+    module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name, as for python -m.")] = False,
+    workers: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, help="How many workers.")] = 4,
+    out: Annotated[
+        str | None,
+        typer.Option(help="A folder or URL for the results.", show_default="a new folder in runs/"),
+    ] = None,
+    rule: Annotated[Rule | None, typer.Option(help="How peers mix.", show_default="pair")] = None,
+    fanout: Annotated[int | None, typer.Option(help="Peers a step, for push-sum.", show_default="1")] = None,
+    bits: Annotated[
+        int | None, typer.Option(help="Most bits a value: 1, 2, 4 or 8.", show_default="2")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(help="Seconds of silence that mean a peer is gone.", show_default="10")
+    ] = None,
+    checkpoint_seconds: Annotated[
+        float | None, typer.Option(help="Time between checkpoints.", show_default="60")
+    ] = None,
+    resume: Annotated[str | None, typer.Option(help="A checkpoint to start a new output from.")] = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="Worker i serves metrics at this port + i.", show_default="any"),
+    ] = None,
+    chaos: Annotated[
+        bool, typer.Option("--chaos", help="Kill and freeze workers, to watch the job hold.")
+    ] = False,
+) -> None:
+    """Run a job on this machine, and replace workers that die."""
+    if not module and not Path(program[0]).exists():
+        raise GossipError(f"there is no script {program[0]}. To run a module, put -m before its name.")
+    settings = {
+        Env.RULE: rule,
+        Env.FANOUT: fanout,
+        Env.BITS: bits,
+        Env.TIMEOUT: timeout,
+        Env.CHECKPOINT_SECONDS: checkpoint_seconds,
+        Env.RESUME: resume,
+    }
+    job = LocalJob(
+        [sys.executable, *(["-m"] if module else []), *program],
+        workers=workers,
+        out=out or fresh_folder(),
+        settings={name: value for name, value in settings.items() if value is not None},
+        metrics_port=metrics_port,
+    )
+    raise typer.Exit(job.run(chaos=chaos))
+
+
+def main() -> None:
+    try:
+        sys.exit(app(prog_name="gossipjob", standalone_mode=False))
+    except typer.TyperException as error:
+        print(f"gossipjob: {error.format_message()} See --help.", file=sys.stderr)
+        sys.exit(2)
+    except GossipError as error:
+        sys.exit(f"gossipjob: {error}")

@@ -1,0 +1,112 @@
+"""One worker process: its log, its status, and the certainty that it does not outlive the command."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import IO
+
+from gossipjob.contract import STATUS_PATH, Env, Reading
+from gossipjob.settings import Address
+
+_POLL_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+class Process:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path,
+        echo: Callable[[str, bool], None],
+    ) -> None:
+        """`echo` gets each line that the worker prints, and whether it went to stderr."""
+        self.index = int(environment[Env.INDEX])
+        self.log = log
+        self.reading: Reading | None = None  # None while it does not answer
+        self.traceback: deque[str] = deque(maxlen=500)  # held back, as every worker may raise the same
+        self.explained = False  # it has said something on stderr
+        self._traceback_at = 0.0
+        self._echo = echo
+        self._popen = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C goes to the command, which stops workers in good order
+            preexec_fn=_prctl and (lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
+        )
+        pipes = [(self._popen.stdout, False), (self._popen.stderr, True)]
+        self._readers = [threading.Thread(target=self._relay, args=pipe, daemon=True) for pipe in pipes]
+        poller = threading.Thread(
+            target=self._poll, args=[Address.parse(environment[Env.METRICS])], daemon=True
+        )
+        for thread in [*self._readers, poller]:
+            thread.start()
+
+    @property
+    def pid(self) -> int:
+        return self._popen.pid
+
+    def exit_code(self) -> int | None:
+        """Negative for a signal. Once there is one, the worker's children are gone and its output is read."""
+        if self._popen.returncode is None and self._popen.poll() is not None:
+            self.kill()
+        return self._popen.returncode
+
+    def signal(self, number: int) -> None:
+        self._popen.send_signal(number)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        self._popen.wait()
+        for reader in self._readers:
+            reader.join(2)
+
+    def release_traceback(self, *, older_than: float = 0) -> None:
+        if time.monotonic() - self._traceback_at >= older_than and self.traceback:
+            self._echo("\n".join(self.traceback.popleft() for _ in range(len(self.traceback))), True)
+
+    def _relay(self, pipe: IO[str], is_stderr: bool) -> None:
+        with pipe:
+            for line in pipe:
+                # A full disk must not block the worker on its pipe.
+                with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
+                    log.write(line)
+                if is_stderr and line.startswith("gossipjob INFO"):
+                    continue  # the display says as much
+                self.explained |= is_stderr
+                if is_stderr and not self.traceback and line.lstrip(" +").startswith(_TRACEBACK_STARTS):
+                    self._traceback_at = time.monotonic()
+                elif not (is_stderr and self.traceback):
+                    self._echo(line.rstrip("\n"), is_stderr)
+                    continue
+                self.traceback.append(line.rstrip("\n"))
+
+    def _poll(self, address: Address) -> None:
+        while self._popen.returncode is None:
+            try:
+                with closing(HTTPConnection(*address, timeout=2)) as connection:
+                    connection.request("GET", STATUS_PATH)
+                    self.reading = Reading(**json.load(connection.getresponse()))
+            except (OSError, HTTPException, ValueError, TypeError):
+                self.reading = None
+            time.sleep(_POLL_SECONDS)
+
+
+_TRACEBACK_STARTS = ("Traceback (most recent", "Exception Group Traceback", 'File "')

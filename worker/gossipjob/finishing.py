@@ -1,0 +1,156 @@
+"""How a job ends, and how a worker leaves one that has not.
+
+One worker averages everyone's weights and publishes them by create-if-absent. If it dies the next does,
+and if two try, the first wins. Every worker then loads what was published, so all hold the same.
+"""
+
+import logging
+import secrets
+import time
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from gossipjob.contract import EXIT_TERMINATED, MODEL, Phase
+from gossipjob.errors import GossipError
+from gossipjob.io.output import DamagedError
+from gossipjob.io.snapshot import Snapshot
+from gossipjob.joining import foreign, is_finished
+from gossipjob.rules.ledger import Ledger, Standing
+from gossipjob.worker import Worker
+
+log = logging.getLogger("gossipjob")
+
+# Replicas are close, and the mean of this many has little of their noise left. All 256 would take long.
+_MOST_AVERAGED = 16
+
+
+def finish(worker: Worker) -> bool:
+    """Wait for the job's end and take its final weights. Returns whether this worker made them."""
+    made = False
+    if not worker.checkpoints.saw_model:
+        worker.vitals.flush()
+        worker.vitals.suspect = True
+        worker.enter(Phase.WAITING)
+        _wait_for_the_end(worker)
+        made = _agree_on_a_model(worker)
+    take_final_model(worker)
+    worker.enter(Phase.FINISHED)
+    deadline = time.monotonic() + worker.settings.timeout
+    while worker.handover.busy or (worker.others(Phase.WAITING) and time.monotonic() < deadline):
+        worker.pause()  # a peer that does not share this output will ask for the weights
+    return made
+
+
+def take_final_model(worker: Worker) -> None:
+    output, settings = worker.output, worker.settings
+    try:
+        final = output.load(MODEL)
+    except DamagedError as damage:
+        _refuse(worker, str(damage))
+    if found := foreign(worker, final):
+        _refuse(worker, f"{output.url} holds a different job's model: {found}")
+    ledger = Ledger.from_json(final.header["ledger"])
+    # With no run id, only a worker that has peers can be a late one of the same run.
+    same_run = final.header["run"] == settings.run and (settings.run or settings.peers)
+    if ledger.lineage != worker.ledger.lineage and not same_run:
+        _refuse(worker, f"{output.url} already holds a finished job")
+    worker.replica.load_weights(final.tensors)
+    worker.ledger = worker.mesh.ledger = ledger
+
+
+def leave(worker: Worker) -> NoReturn:
+    """After SIGTERM: save, unless a peer is seen to step on, or another that is leaving will."""
+    started_as = worker.mesh.me.phase
+    worker.enter(Phase.LEAVING)
+    deadline = time.monotonic() + worker.settings.timeout / 5
+    # More than could come of the last steps of peers that have had the signal too.
+    proof = worker.ledger.work + 8 * len(worker.mesh.members())
+    while worker.others(Phase.STEPPING) and worker.ledger.work < proof and time.monotonic() < deadline:
+        worker.gossip(None)
+        worker.pause()
+    staying = worker.others(Phase.STEPPING) and worker.ledger.work >= proof
+    if not staying and worker.is_first(Phase.LEAVING):
+        save_now(worker)
+    log.info("left while %s, at step %d", started_as, worker.ledger.job_step)
+    raise SystemExit(EXIT_TERMINATED)
+
+
+def save_now(worker: Worker) -> None:
+    if worker.ledger.work and (snapshot := worker.snapshot("state")):
+        worker.checkpoints.save(snapshot)
+        worker.checkpoints.wait()
+
+
+def _refuse(worker: Worker, cause: str) -> NoReturn:
+    save_now(worker)
+    kept = " This job's work is kept there as a checkpoint, for --resume." if worker.ledger.work else ""
+    raise GossipError(f"{cause}. Choose another output, or remove that one.{kept}")
+
+
+def _wait_for_the_end(worker: Worker) -> None:
+    """Until nobody is stepping; or the budget is spent, and only those busy between two steps are."""
+    timeout = worker.settings.timeout
+    unspent_at = stepping_at = time.monotonic()
+    while True:
+        worker.gossip(None)
+        now, stepping = time.monotonic(), worker.others(Phase.STEPPING, Phase.JOINING)
+        if worker.ledger.spent:
+            if not stepping or now > unspent_at + timeout:
+                return
+        elif worker.terminated:
+            leave(worker)
+        else:
+            unspent_at, stepping_at = now, now if stepping else stepping_at
+            # A worker that was wrongly given up for gone needs a moment to say so.
+            doubt = timeout / 2 if worker.mesh.lost else 0
+            if worker.others(Phase.FINISHED) or (not stepping and now >= stepping_at + doubt):
+                return
+        worker.pause()
+
+
+def _agree_on_a_model(worker: Worker) -> bool:
+    while True:
+        worker.gossip(None)
+        finished = worker.others(Phase.FINISHED)
+        if (finished or worker.is_first(Phase.WAITING)) and is_finished(worker.output):
+            return False
+        if finished:
+            if fetched := worker.fetch(secrets.choice(finished), "weights"):
+                worker.ledger = fetched[1]
+                _publish(worker, fetched[0])
+                return False
+        elif worker.is_first(Phase.WAITING) and (own := worker.snapshot("weights")):
+            return _publish(worker, _average(worker, own.state()))
+        worker.pause()
+
+
+def _average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Integer buffers stay this worker's, and a value that all share stays exactly as it is."""
+    types = {name: tensor.dtype for name, tensor in mean.items()}
+    count = 1
+    for peer in worker.others(Phase.WAITING)[: _MOST_AVERAGED - 1]:
+        fetched = worker.fetch(peer, "weights")
+        if not fetched or worker.ledger.standing(fetched[1], worker.slack) != Standing.LEVEL:
+            continue
+        worker.ledger = worker.ledger.merge(fetched[1])
+        count += 1
+        for name, theirs in fetched[0].items():
+            if theirs.is_floating_point():
+                ours = mean[name].to(torch.promote_types(types[name], torch.float32))
+                mean[name] = ours.where(ours == theirs, ours.lerp(theirs.to(ours.dtype), 1 / count))
+    return {name: tensor.to(types[name]) for name, tensor in mean.items()}
+
+
+def _publish(worker: Worker, weights: dict[str, Any]) -> bool:
+    deadline = time.monotonic() + 6 * worker.settings.timeout
+    while True:
+        try:
+            with worker.output.explaining("save the final model to"):
+                return worker.output.save(MODEL, Snapshot(worker.header(), weights))
+        except GossipError as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("%s; trying again", error)
+            time.sleep(worker.settings.timeout / 2)

@@ -1,0 +1,1 @@
+"""Sockets, threads, files and metrics. Nothing here decides how to train."""

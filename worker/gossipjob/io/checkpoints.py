@@ -1,0 +1,88 @@
+"""Writes checkpoints in the background, thins the old ones, and finds the best to resume."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Iterator
+
+from gossipjob.contract import MODEL
+from gossipjob.errors import GossipError
+from gossipjob.io.output import DamagedError, Output
+from gossipjob.io.snapshot import Snapshot
+from gossipjob.rules.ledger import Ledger
+from gossipjob.rules.retention import keep
+
+log = logging.getLogger("gossipjob")
+
+FOLDER = "checkpoints"
+_NAME = re.compile(r"(?P<work>\d+)-(?P<lineage>[0-9a-f]+)\.safetensors")
+
+
+class Checkpoints:
+    def __init__(self, output: Output, interval: float) -> None:
+        self.failures = 0
+        self.saw_model = False  # the job has finished, out of this worker's hearing
+        self._output = output
+        self._interval = interval
+        self._begun_at = time.monotonic()
+        self._safe_at: float | None = None
+        self._writer: threading.Thread | None = None
+
+    @property
+    def age(self) -> float | None:
+        """How much training this worker answers for and has not saved. None unless it leads."""
+        return None if (safe_at := self._safe_at) is None else time.monotonic() - safe_at
+
+    def is_due(self, *, leading: bool) -> bool:
+        """A worker that takes over the lead has not saved for long, so it saves at once."""
+        now = time.monotonic()
+        self._safe_at = (self._safe_at or now) if leading else None
+        writing = self._writer and self._writer.is_alive()
+        return leading and not writing and now - self._begun_at >= self._interval
+
+    def save(self, snapshot: Snapshot) -> None:
+        self.wait()
+        self._begun_at = time.monotonic()
+        self._writer = threading.Thread(target=self._write, args=[snapshot], name="gossip-checkpoint")
+        self._writer.start()
+
+    def wait(self) -> None:
+        if self._writer:
+            self._writer.join()
+
+    def best(self) -> Snapshot | None:
+        """The whole checkpoint with the most work. Clocks differ, and the latest may be a loser's."""
+        with self._output.explaining("read"):
+            stored = sorted(self._stored(), reverse=True)
+        for _, _, name in stored:
+            try:
+                return self._output.load(name)
+            except DamagedError as damage:
+                log.warning("%s; trying the checkpoint before it", damage)
+        if stored:
+            raise GossipError(
+                f"every checkpoint in {self._output.url} is damaged. Move them away to start anew."
+            )
+        return None
+
+    def _write(self, snapshot: Snapshot) -> None:
+        ledger = Ledger.from_json(snapshot.header["ledger"])
+        try:
+            with self._output.explaining("save a checkpoint to"):
+                self._output.save(f"{FOLDER}/{ledger.work:012d}-{ledger.lineage}.safetensors", snapshot)
+            self._safe_at = self._begun_at
+            with self._output.explaining("thin the checkpoints in"):
+                own = {work: name for work, lineage, name in self._stored() if lineage == ledger.lineage}
+                for work in own.keys() - keep(own):
+                    self._output.remove(own[work])
+                self._output.sweep()
+                self.saw_model = self._output.exists(MODEL)
+        except GossipError as error:
+            self.failures += 1
+            log.warning("%s; training goes on", error)
+
+    def _stored(self) -> Iterator[tuple[int, str, str]]:
+        for name in self._output.list(FOLDER):
+            if match := _NAME.fullmatch(name):
+                yield int(match["work"]), match["lineage"], f"{FOLDER}/{name}"

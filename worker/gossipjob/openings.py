@@ -1,0 +1,52 @@
+"""Notices a script whose workers all draw the same batches, as one with its own seeded loader does."""
+
+import logging
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gossipjob.io.wire import raw_bytes
+from gossipjob.worker import Worker
+
+log = logging.getLogger("gossipjob")
+
+
+class Openings:
+    """Fingerprints the first batch that the model trains on, and looks for it in the job's ledger."""
+
+    def __init__(self, model: nn.Module, worker: Worker) -> None:
+        self._worker = worker
+        self._inputs: Any = None
+        self._warned = False
+        self._hook = model.register_forward_pre_hook(self._keep, with_kwargs=True)
+
+    def close(self) -> None:
+        self._hook.remove()
+        self._inputs = None
+
+    def record(self) -> None:
+        """At the first step."""
+        checksum = 0
+        for leaf in tree_leaves(self._inputs):
+            if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+                checksum = zlib.crc32(raw_bytes(leaf.detach().cpu().contiguous()), checksum)
+        self._worker.opening = f"{checksum:x}" if checksum else ""
+
+    def check(self) -> None:
+        worker = self._worker
+        if self._warned or not worker.opening:
+            return
+        twins = (key for key in worker.ledger.counts if key.endswith(f":{worker.opening}"))
+        if any(not key.startswith(worker.mesh.me.id) for key in twins):
+            self._warned = True
+            log.warning(
+                "two workers began with the same batch, so they probably repeat each other's data. "
+                "Use gossip.batches, or seed the loader with gossip.index and gossip.job_step."
+            )
+
+    def _keep(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            self._inputs = args, kwargs

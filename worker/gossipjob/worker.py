@@ -1,0 +1,218 @@
+"""Wires one worker's pure rules to its edges, output and metrics. All of it runs on the training thread."""
+
+import logging
+import secrets
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gossipjob.contract import EXIT_TERMINATED, Phase, Rule
+from gossipjob.errors import GossipError
+from gossipjob.io.checkpoints import Checkpoints
+from gossipjob.io.edge import Edge
+from gossipjob.io.handover import Handover, Part
+from gossipjob.io.mesh import Mesh
+from gossipjob.io.output import Output
+from gossipjob.io.snapshot import Snapshot
+from gossipjob.replica import Replica, all_finite
+from gossipjob.rules.channel import OutOfStepError
+from gossipjob.rules.identity import seal
+from gossipjob.rules.ledger import Ledger, Standing
+from gossipjob.rules.membership import Member
+from gossipjob.rules.mixer import Mixer
+from gossipjob.rules.mixing import PairAveraging, PushSum
+from gossipjob.rules.weights import Weights
+from gossipjob.settings import Settings
+from gossipjob.vitals import Vitals
+
+log = logging.getLogger("gossipjob")
+
+HOLDERS = (Phase.STEPPING, Phase.WAITING)
+"""The phases in which a worker has the job's state to give."""
+
+# How many steps of the job two workers may be apart and still mix.
+_SLACK_STEPS = 32
+
+
+class Worker:
+    def __init__(self, replica: Replica, vitals: Vitals, settings: Settings, steps: int) -> None:
+        self.replica = replica
+        self.vitals = vitals
+        self.settings = settings
+        self.arguments = sys.argv[1:]
+        self.identity = {"tensors": replica.shapes(), "steps": steps}
+        self.ledger = Ledger(lineage=secrets.token_hex(8), workers=settings.workers, steps=steps)
+        self.terminated = False  # by SIGTERM
+        self.divergences = 0
+        self.opening = ""  # a fingerprint of the first batch, if the script chooses its own
+        self._fresh_starts = 0
+
+        weights = Weights(list(replica.trained.values()))
+        rule = PushSum(settings.fanout) if settings.rule == Rule.PUSH_SUM else PairAveraging()
+        self.mixer = Mixer(weights, rule, settings.bits)
+        self.output = Output(settings.out)
+        self.checkpoints = Checkpoints(self.output, settings.checkpoint_seconds)
+        self.mesh = Mesh(
+            settings, {"tensors": replica.layout(), "steps": steps, "rule": settings.rule}, weights
+        )
+        self.handover = Handover(self.mesh)
+
+    @property
+    def counter(self) -> str:
+        """This worker's key in the ledger, by which every later worker also learns its opening."""
+        return f"{self.mesh.me.id}.{self._fresh_starts}:{self.opening}"
+
+    @property
+    def slack(self) -> float:
+        """Ledgers that differ by no more steps than this are level. Quick steps need more, for jitter."""
+        return len(self.mesh.members()) * max(_SLACK_STEPS, self.settings.timeout / 5 / self.vitals.pace)
+
+    def close(self) -> None:
+        self.mesh.close()
+        self.checkpoints.wait()
+
+    def enter(self, phase: Phase) -> None:
+        self.mesh.announce(phase)
+        self.vitals.active_at = time.monotonic()
+
+    def is_first(self, *phases: Phase) -> bool:
+        return [member.id for member in self.mesh.members(*phases)[:1]] == [self.mesh.me.id]
+
+    def others(self, *phases: Phase) -> list[Member]:
+        return [member for member in self.mesh.members(*phases) if member.id != self.mesh.me.id]
+
+    def pause(self) -> None:
+        """One turn of a loop that waits for other workers."""
+        if self.terminated and self.mesh.me.phase == Phase.JOINING:
+            raise SystemExit(EXIT_TERMINATED)
+        self.handover.answer(self.snapshot)
+        time.sleep(0.005)
+
+    def gossip(self, batches: Mapping[str, Iterable[int]] | None) -> None:
+        """One round: after a step on `batches`, or with None while this worker only answers its peers."""
+        if self.vitals.suspect or self.mesh.poisoned:
+            self.vitals.suspect = False
+            if self.mesh.poisoned or not self.replica.is_finite():
+                self._recover()
+                batches = None
+            self.vitals.check_scale()
+        level = self._compare_ledgers()
+        if level is not None and batches is not None:
+            self.ledger = self.ledger.after_step(self.counter, batches)
+            self.handover.untrained_digest = None
+        self.mesh.ledger = self.ledger
+        self._mix(level or [], stepping=batches is not None and not self.ledger.spent)
+        self.replica.copy_masters_to_model()
+        self.replica.move_schedule(self.ledger.job_step)
+        self.handover.answer(self.snapshot)
+
+    def snapshot(self, part: Part) -> Snapshot | None:
+        """A copy to send or to save. None if there is nothing that others may rely on."""
+        if self.mesh.ledger is None:
+            return None
+        if not self.replica.is_finite():
+            self.vitals.suspect = True
+            return None
+        if part == "nothing":
+            return Snapshot.of({}, **self.header())
+        return Snapshot.of(
+            self.replica.state_dict() if part == "state" else self.replica.tensors(), **self.header()
+        )
+
+    def header(self) -> dict[str, Any]:
+        return {
+            "identity": self.identity,
+            "arguments": seal(self.arguments, self.ledger.lineage),
+            "run": self.settings.run,
+            "ledger": self.ledger.to_json(),
+        }
+
+    def fetch(self, peer: Member, part: Part) -> tuple[dict[str, Any], Ledger] | None:
+        if not (fetched := self.handover.fetch(peer, part)):
+            return None
+        state = fetched[0].state()
+        weights = state.get("model", {}) if part == "state" else state
+        return (state, fetched[1]) if all_finite(map(weights.get, self.replica.trained)) else None
+
+    def adopt(self, state: Mapping[str, Any], ledger: Ledger, *, keep_settings: bool = False) -> None:
+        """Drop this worker's state, and the work that only it knew of, for the job's."""
+        if state:
+            self.replica.load_state_dict(state, keep_settings=keep_settings)
+            self.handover.untrained_digest = None
+        if ledger.counts.get(self.counter, 0) != self.ledger.counts.get(self.counter, 0):
+            self._fresh_starts += 1  # a new key, or a stale copy would bring the dropped steps back
+        for edge in self.mesh.edges.values():
+            if edge.channel.own or edge.channel.number:
+                edge.close()  # its reference is of the old weights
+        self.mixer.rule.weight = 1.0
+        self.mesh.poisoned = False
+        self.ledger = self.mesh.ledger = ledger
+        self.replica.move_schedule(ledger.job_step)
+        self.vitals.start()
+
+    def take_from_any(self) -> bool:
+        """Try once to take the job's state from a peer that has it."""
+        holders = self.others(*HOLDERS)
+        if fetched := holders and self.fetch(donor := secrets.choice(holders), "state"):
+            self.adopt(*fetched)
+            log.info("took the job's state from worker %d, at step %d", donor.index, self.ledger.job_step)
+        return bool(fetched)
+
+    def _compare_ledgers(self) -> list[Edge] | None:
+        """Merge the ledgers of level peers, and return their edges. None if a peer's state was taken."""
+        level, ahead, slack = [], [], self.slack
+        for edge in self.mesh.edges.values():
+            if (theirs := edge.ledger) and not edge.closed:
+                standing = self.ledger.standing(theirs, slack)
+                if standing == Standing.LEVEL:
+                    level.append((edge, theirs))
+                elif standing == Standing.BEHIND:
+                    ahead.append(edge.peer)
+        if ahead:
+            self.mesh.ledger = None
+            fetched = self.fetch(donor := secrets.choice(ahead), "state")
+            if fetched and self.ledger.standing(fetched[1], slack) == Standing.BEHIND:
+                log.info("fell behind; took worker %d's state, at step %d", donor.index, fetched[1].job_step)
+                self.adopt(*fetched)
+                return None
+        for _, theirs in level:
+            self.ledger = self.ledger.merge(theirs)
+        return [edge for edge, _ in level]
+
+    def _mix(self, edges: list[Edge], *, stepping: bool) -> None:
+        if not edges:
+            return
+        by_channel = {edge.channel: edge for edge in edges}
+        now, pace = time.monotonic(), self.vitals.pace
+        try:
+            outbox = self.mixer.step(list(by_channel), now=now, pace=pace, stepping=stepping)
+        except OutOfStepError:
+            for edge in edges:  # the step's other messages are lost with it
+                edge.close("protocol")
+            return
+        for channel, message in outbox:
+            by_channel[channel].send(message)
+            self.handover.untrained_digest = None
+        if self.mixer.distance is not None:
+            self.vitals.note(distance=self.mixer.distance)
+            self.mixer.distance = None
+
+    def _recover(self) -> None:
+        """Replace weights that are not finite with a peer's."""
+        self.divergences += 1
+        phase, self.mesh.ledger = self.mesh.me.phase, None
+        self.enter(Phase.JOINING)
+        patience = self.settings.timeout / 5 if self.others() else 0
+        seen_at = time.monotonic()
+        while not self.take_from_any():
+            if self.others(*HOLDERS):
+                seen_at = time.monotonic()
+            elif time.monotonic() >= seen_at + patience:
+                raise GossipError(
+                    "training diverged: the weights are no longer finite, and no worker has healthy ones. "
+                    f"Any checkpoints in {self.output.url} are from before it. Try a lower learning rate."
+                )
+            self.pause()
+        log.warning("worker %d diverged, and took a peer's state", self.settings.index)
+        self.enter(phase)
