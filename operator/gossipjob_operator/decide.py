@@ -1,0 +1,197 @@
+"""The operator's core: a pure function from a job, its world and the time to what should happen next.
+
+The caller writes the plan's status first, and acts only if that write succeeds. Deciding again on the
+result changes nothing, so a job at rest causes no writes.
+"""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from gossipjob.contract import Phase
+from gossipjob_operator import diagnosis
+from gossipjob_operator.job import Job
+from gossipjob_operator.ledger import Ledger, hang
+from gossipjob_operator.pod import Outcome, Pod
+from gossipjob_operator.report import Report
+from gossipjob_operator.resource import UID_LABEL
+from gossipjob_operator.status import Is, Note, Slot, State, Status
+from gossipjob_operator.world import World
+
+
+@dataclass(kw_only=True)
+class Plan:
+    status: Status
+    events: list[Note] = field(default_factory=list)
+    create: list[Slot] = field(default_factory=list)
+    stop: list[Pod] = field(default_factory=list)  # end the containers, keep the logs
+    delete: list[Pod] = field(default_factory=list)
+    expired: bool = False  # delete the job itself
+    wake_at: datetime | None = None  # when the passing of time alone changes the plan
+
+
+def decide(job: Job, world: World, now: datetime) -> Plan:
+    if job.metadata.deletion_timestamp:
+        return Plan(status=job.status)  # Owner references do the rest.
+    return _Decision(job, world, now).make()
+
+
+class _Decision:
+    def __init__(self, job: Job, world: World, now: datetime) -> None:
+        self.job, self.spec, self.world, self.now = job, job.spec, world, now
+        self.pods = sorted(world.pods, key=lambda pod: (pod.index, pod.attempt))
+        self.ledger = Ledger(job.status, self.pods)
+        self.report = Report(job, now)
+        self.plan = Plan(status=job.status)
+        self.wanted = 0 if job.spec.suspend else job.spec.workers
+        self.workers: list[Pod] = []  # the pods that may go on running
+
+    def make(self) -> Plan:
+        if not self.job.status.completion_time:
+            self.read_progress()
+            self.settle_pods()
+            self.advance()
+        if ended := self.report.status.completion_time:
+            self.workers = []
+            self.plan.expired = self.has_passed(ended, self.spec.ttl_seconds_after_finished)
+        self.clear_away()
+        ready = sum(pod.ready for pod in self.workers)
+        self.report.set(
+            active=len(self.workers),
+            ready=ready,
+            workers=f"{ready}/{self.spec.workers}",
+            selector=f"{UID_LABEL}={self.job.metadata.uid}",
+            **self.ledger.status_fields(),
+        )
+        self.plan.status, self.plan.events = self.report.status, self.report.events
+        return self.plan
+
+    def read_progress(self) -> None:
+        readings = [
+            each for pod in self.world.readings.values() for each in pod if each.phase != Phase.JOINING
+        ]
+        if readings:
+            furthest = max(readings, key=lambda reading: reading.job_step)
+            self.ledger.reach(furthest.job_step)
+            self.report.show_progress(furthest)
+
+    def settle_pods(self) -> None:
+        """Each current pod goes on as a worker, has finished the job, or is written off."""
+        for pod in filter(self.ledger.is_current, self.pods):
+            readings = self.world.readings.get(pod.uid, ())
+            ending = pod.ending or hang(pod, readings, self.spec.hang_timeout_seconds, self.now)
+            if ending and ending.outcome is Outcome.FINISHED:
+                if not self.report.status.since(Is.TRAINED):
+                    self.report.mark(Is.TRAINED, True, Note("Trained", f"Pod {pod.name} {ending.detail}"))
+            elif pod.index >= self.wanted:
+                self.ledger.retire(pod)
+            elif ending is None:
+                self.workers.append(pod)
+            elif ending.outcome is Outcome.CRASHED:
+                self.report.events.append(self.ledger.charge(pod, ending, self.now))
+            else:
+                self.ledger.retire(pod)
+                self.report.events.append(Note(ending.reason, f"Pod {pod.name} {ending.detail}"))
+
+    def advance(self) -> None:
+        status, deadline = self.report.status, self.spec.active_deadline_seconds
+        overdue = not self.spec.suspend and self.has_passed(status.start_time or self.now, deadline)
+        if trained := status.since(Is.TRAINED):
+            self.finish(overdue or self.has_passed(trained, self.spec.hang_timeout_seconds))
+        elif self.ledger.crashes > self.spec.backoff_limit:
+            message = f"{self.ledger.last_crash} (crash {self.ledger.crashes} with no progress in between)"
+            self.end(Is.FAILED, Note("BackoffLimitExceeded", message, warning=True))
+        elif overdue:
+            message = f"The job ran past its activeDeadlineSeconds of {deadline}"
+            self.end(Is.FAILED, Note("DeadlineExceeded", message, warning=True))
+        elif self.spec.suspend or (status.since(Is.SUSPENDED) and self.is_saving()):
+            self.suspend()
+        else:
+            self.run()
+
+    def run(self) -> None:
+        status = self.report.status
+        if status.since(Is.SUSPENDED):
+            self.report.mark(Is.SUSPENDED, False, Note("Resumed", "The job resumes"))
+        self.report.set(
+            start_time=status.start_time or self.now,
+            starting_workers=status.starting_workers or self.spec.workers,
+        )
+        if confined := diagnosis.confinement(self.job, self.world):
+            self.report.mark(Is.ON_ONE_NODE, True, confined)
+
+        filled = {pod.index for pod in self.workers}
+        vacant = [self.ledger.slot(index) for index in range(self.wanted) if index not in filled]
+        due = [slot for slot in vacant if not slot.retry_time or self.has_passed(slot.retry_time, 0)]
+        if not diagnosis.missing_claim(self.job, self.world):
+            self.plan.create = due
+        self.describe_workers(backing_off=len(due) < len(vacant))
+
+    def describe_workers(self, *, backing_off: bool) -> None:
+        ready = sum(pod.ready for pod in self.workers)
+        if ready == self.wanted:
+            note = Note("WorkersReady", "All workers are ready")
+        else:
+            crash = self.ledger.last_crash if backing_off else None
+            note = diagnosis.shortage(self.job, self.world, self.workers, crash)
+        self.report.mark(Is.WORKERS_READY, ready == self.wanted, note, announce=note.reason != "Starting")
+        self.report.explain(None if ready == self.wanted else note)
+        if ready:
+            self.report.mark(Is.RUNNING, True, Note("Running", "Workers are training"))
+            self.report.set(state=State.RUNNING)
+        else:
+            self.report.mark(Is.RUNNING, False, note, announce=False)
+            self.report.set(state=State.PENDING, eta=None)
+
+    def is_saving(self) -> bool:
+        """Whether a worker is still leaving. A job that resumed before then would miss its checkpoint."""
+        return any(
+            pod.gone_by and not pod.terminal and not self.has_passed(pod.gone_by, 0) for pod in self.pods
+        )
+
+    def suspend(self) -> None:
+        self.halt(State.SUSPENDED, Is.SUSPENDED, Note("Suspended", "The workers save and leave"))
+        self.report.set(start_time=None)
+
+    def finish(self, out_of_time: bool) -> None:
+        """The model is durable. Workers that have started may still run the rest of their script."""
+        self.workers = [pod for pod in self.workers if pod.started_at]
+        self.report.set(state=State.FINISHING, progress="100%", eta=None)
+        self.report.explain(None)
+        if not self.workers:
+            self.end(Is.COMPLETE, Note("Complete", "The job has trained its model"))
+        elif out_of_time:
+            message = f"The job has trained its model. Pod {self.workers[0].name} ran on, and was stopped"
+            self.end(Is.COMPLETE, Note("Complete", message))
+
+    def end(self, kind: Is, note: Note) -> None:
+        self.halt(State(kind), kind, note)
+        self.report.set(completion_time=self.now)
+
+    def halt(self, state: State, kind: Is, note: Note) -> None:
+        for other in (Is.RUNNING, Is.WORKERS_READY):
+            self.report.mark(other, False, note, announce=False)
+        self.report.mark(kind, True, note)
+        self.report.explain(note if note.warning else None)
+        self.report.set(state=state, eta=None)
+
+    def clear_away(self) -> None:
+        """Free what every other pod holds, and keep one former pod of each index for its log."""
+        working = {pod.uid for pod in self.workers}
+        former = [pod for pod in self.pods if pod.uid not in working and not pod.gone_by]
+        latest = {pod.index: pod for pod in former if pod.started_at or pod.ending}
+        running = self.report.status.state is not State.FINISHING and not self.report.status.completion_time
+        for pod in former:
+            dismissed = running and pod.index >= self.wanted and not pod.ending
+            if dismissed or latest.get(pod.index) is not pod:
+                self.plan.delete.append(pod)
+            elif not pod.terminal and not pod.stopping:
+                self.plan.stop.append(pod)
+
+    def has_passed(self, start: datetime, seconds: int | None) -> bool:
+        """Whether it is `seconds` after `start`. If not yet, the plan asks to be woken then."""
+        if seconds is None:
+            return False
+        moment = start + timedelta(seconds=seconds)
+        if moment > self.now:
+            self.plan.wake_at = min(moment, self.plan.wake_at or moment)
+        return moment <= self.now
