@@ -63,7 +63,9 @@ def measure(method, steps, seed, args):
             command = ["gossipjob", "run", f"--workers={args.workers}", f"--out={out}", f"--rule={method}"]
             command += ["-m", gpt.__name__, *job, f"--seed={seed}"]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        subprocess.run([*ISOLATED, COUNTING, out, sys.executable, "-m", *command], env=environment, check=True)
+        subprocess.run(
+            [*ISOLATED, COUNTING, out, sys.executable, "-m", *command], env=environment, check=True
+        )
         loopback = next(line for line in Path(out, "net").read_text().splitlines() if "lo:" in line)
         summary = json.loads(Path(out, "summary.json").read_text())
         return summary["val_loss"], int(loopback.partition(":")[2].split()[8]), summary["worker_steps"]

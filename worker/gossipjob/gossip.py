@@ -168,7 +168,8 @@ class Gossip:
                 return
             self._replica.check_parameters()
             self._made_model = not self._late and finishing.finish(worker)
-            _finished_outputs.add(self.out)
+            if self._settings.run or self._settings.peers:  # else the output itself refuses a second job
+                _finished_outputs.add(self.out)
             self._summarise({})
             log.info("finished at step %d; the model is in %s", self.job_step, self.out)
 

@@ -77,7 +77,7 @@ def _found(worker: Worker) -> None:
     settings, url = worker.settings, worker.output.url
     if worker.mesh.refusal and not worker.others():
         raise GossipError(f"cannot join: {worker.mesh.refusal}. Start every worker alike.")
-    if settings.resume.startswith(f"{url}/{FOLDER}/"):
+    if settings.resume and worker.output.holds(settings.resume):
         raise GossipError(f"{settings.resume} is inside the output {url}. Resume it into a new output.")
 
     if checkpoint := worker.checkpoints.best():

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gossipjob.errors import GossipError
+from gossipjob.io.snapshot import Snapshot
 from gossipjob.io.wire import raw_bytes
 
 
@@ -81,10 +82,7 @@ class Replica:
             "scheduler": self._scheduler and self._scheduler.state_dict(),
             "ticks": self._ticks,
             "scaler": self.scaler and self.scaler.state_dict(),
-            "user": {
-                name: value.state_dict() if hasattr(value, "state_dict") else value
-                for name, value in self._state.items()
-            },
+            "user": self._user_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], *, keep_settings: bool = False) -> None:
@@ -139,6 +137,12 @@ class Replica:
                     "Create every parameter, and set requires_grad on all that will ever train, beforehand."
                 )
 
+    def _user_state(self) -> dict[str, Any]:
+        return {
+            name: each.state_dict() if hasattr(each, "state_dict") else each
+            for name, each in self._state.items()
+        }
+
     def _trained(self) -> dict[str, Tensor]:
         named = self._model.named_parameters()
         return {_plain(name): self._masters.get(each, each) for name, each in named if each.requires_grad}
@@ -157,6 +161,7 @@ class Replica:
             raise GossipError(f"the model is spread over {sorted(devices)}. A worker needs it on one device.")
         if complex_names := [name for name, tensor in self.trained.items() if tensor.is_complex()]:
             raise GossipError(f"{complex_names[0]} is complex. Store it with `torch.view_as_real`.")
+        Snapshot.of({"user": self._user_state()})  # fail now, not at the first checkpoint
         mixed = set(self.trained.values())
         for tensor in (each for group in self.optimizer.param_groups for each in group["params"]):
             if tensor.requires_grad and tensor not in mixed:

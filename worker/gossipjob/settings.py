@@ -18,7 +18,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         host, colon, port = text.strip().rpartition(":")
-        if not colon or not 0 <= int(port) <= 65535:
+        if not colon or "/" in host or not 0 <= int(port) <= 65535:
             raise ValueError(text)
         host.encode("idna")  # raises on what no resolver would take
         return cls(host.removeprefix("[").removesuffix("]"), int(port))

@@ -125,7 +125,8 @@ class Vitals:
         values = {name: float(value) for name, value in values.items()}
         overflowed = values.get("scale", math.inf) < self.latest.get("scale", 0)
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        self.suspect |= overflowed or len(finite) < len(values)
+        # A finite loss clears the weights, which spares an ordinary overflow the check and its sync.
+        self.suspect |= "loss" not in finite and (overflowed or len(finite) < len(values))
         self.overflows += overflowed
         self.latest = self.latest | finite
         if "grad_norm" in finite:

@@ -96,7 +96,7 @@ class Worker:
             if self.mesh.poisoned or not self.replica.is_finite():
                 self._recover()
                 batches = None
-            self.vitals.check_scale()
+        self.vitals.check_scale()
         level = self._compare_ledgers()
         if level is not None and batches is not None:
             self.ledger = self.ledger.after_step(self.counter, batches)

@@ -169,6 +169,10 @@ class Mesh:
             if self.records is before:
                 return
             live = {member.id: member for member in self._membership.live}
+            for peer in self.wanted.values():
+                if peer.id not in live and peer.phase not in (Phase.FINISHED, Phase.LEAVING):
+                    log.info("lost worker %d at %s", peer.index, peer.address)
+                    self.lost = {**dict(list(self.lost.items())[-7:]), peer.index: time.monotonic()}
             self.wanted = {id: live[id] for id in neighbours(self.me.id, live)} if self.me.id in live else {}
             for id, edge in self.edges.items():
                 edge.nudge() if id in self.wanted else edge.close()
@@ -196,9 +200,7 @@ class Mesh:
         with self._changing():
             self._calling[peer.id] = started + self.timeout / 50
             if not answered and self.records.get(peer.id) == peer and not self._closed.is_set():
-                log.info("lost worker %d at %s", peer.index, peer.address)
                 self.failures["unreachable"] += 1
-                self.lost = {**dict(list(self.lost.items())[-7:]), peer.index: time.monotonic()}
                 self._membership.declare_gone(peer, time.monotonic())
         self._changed.set()
 

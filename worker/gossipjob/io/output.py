@@ -56,6 +56,10 @@ class Output:
         with suppress(OSError):  # a bucket may rightly forbid deleting
             self.remove(name)
 
+    def holds(self, url: str) -> bool:
+        """Whether `url` is of a file in this output, however the two are spelled."""
+        return bool(self._fs._strip_protocol(url).startswith(self._path("")))
+
     def exists(self, name: str) -> bool:
         self._fs.invalidate_cache()
         return bool(self._fs.exists(self._path(name)))

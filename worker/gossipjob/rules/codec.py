@@ -1,4 +1,8 @@
-"""Codes values in a few bits each: evenly spaced levels around zero, with one scale a block."""
+"""Codes values in a few bits each: evenly spaced levels around zero, with one scale a block.
+
+Each block's largest value, its peak, also goes whole. Coarse levels clip it at both ends of an edge
+alike, so without that the very weights on which two workers differ most would hardly mix.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,17 +13,19 @@ from torch import Tensor
 
 BLOCK = 256
 
+# A peak is an fp32 whose lowest bits give way to its place in the block.
+_PLACE = BLOCK - 1
 # The gap between levels that suits normal values best, as a multiple of their mean magnitude.
 _GAP = {1: 2.0, 2: 1.25, 4: 0.42}
 
 
 def code_bytes(blocks: int, bits: int) -> int:
-    return blocks * (4 + BLOCK * bits // 8)
+    return blocks * (8 + BLOCK * bits // 8)
 
 
 @dataclass(frozen=True)
 class Code:
-    """Coded blocks in one run of bytes, as they travel: every scale, then every packed level."""
+    """Coded blocks in one run of bytes, as they travel: every scale, every peak, every packed level."""
 
     data: Tensor
     bits: int
@@ -29,21 +35,10 @@ class Code:
         size = code_bytes(blocks, bits)
         return cls(torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned), bits)
 
-    @property
-    def blocks(self) -> int:
-        return len(self.data) // code_bytes(1, self.bits)
-
-    @property
-    def scales(self) -> Tensor:
-        return self.data[: 4 * self.blocks].view(torch.float32).view(-1, 1)
-
-    @property
-    def packed(self) -> Tensor:
-        return self.data[4 * self.blocks :].view(self.blocks, -1)
-
     def is_finite(self) -> bool:
-        """Whether every value is. One that is not makes its block's scale so. Syncs a GPU."""
-        return bool((self.scales * 2**self.bits).isfinite().all())
+        """Whether every value is. Syncs a GPU."""
+        scales, peaks, _ = self._parts(slice(None))
+        return bool((scales * 2**self.bits + peaks.view(torch.float32).abs()).max().isfinite())
 
     def encode(self, rows: slice, values: Tensor) -> None:
         """Code `values`, a block a row, which this overwrites.
@@ -51,27 +46,42 @@ class Code:
         What the code misses of a block is always smaller than the block, so sending the remainder
         again and again delivers all of it.
         """
-        half = 2 ** (self.bits - 1)
+        scales, peaks, packed = self._parts(rows)
+        half, sizes = 2 ** (self.bits - 1), values.abs()
+        total = sizes.sum(1, keepdim=True)
+        # With its place in each size's lowest bits, `amax` finds both, several times faster than `argmax`.
+        keys = sizes.view(torch.int32).bitwise_and_(~_PLACE).bitwise_or_(_steps(BLOCK, 1, values.device))
+        places = keys.amax(1, keepdim=True) & _PLACE
+        largest = values.gather(1, places.long())
+        peaks.copy_(largest.view(torch.int32) & ~_PLACE | places)
         if self.bits in _GAP:
-            scales = values.abs().mean(1, keepdim=True).mul_(_GAP[self.bits])
+            scales.copy_((total - largest.abs()) * (_GAP[self.bits] / (BLOCK - 1)))
         else:
-            scales = values.abs().amax(1, keepdim=True).div_(half)
-        self.scales[rows] = scales
-        values.div_(scales.clamp_min_(torch.finfo(torch.float32).tiny)).add_(half).clamp_(0, 2 * half - 1)
+            scales.copy_(largest.abs() / half)
+
+        values.div_(scales.clamp_min(torch.finfo(torch.float32).tiny)).add_(half).clamp_(0, 2 * half - 1)
         # By way of int32, because torch's direct cast from float to bytes is not vectorised.
-        lanes = values.int().view(len(values), 8 // self.bits, -1).unbind(1)
-        packed = lanes[0]
-        for lane in range(1, len(lanes)):
-            packed = packed.add(lanes[lane], alpha=1 << lane * self.bits)
-        self.packed[rows] = packed
+        merged, *lanes = values.int().view(len(values), 8 // self.bits, -1).unbind(1)
+        for number, lane in enumerate(lanes, start=1):
+            merged = merged.add(lane, alpha=1 << number * self.bits)
+        packed.copy_(merged)
 
     def decode(self, rows: slice) -> Tensor:
         """The values, a block a row. Each is rounded once, so every device gets the same bits."""
-        packed = self.packed[rows].int().unsqueeze(1)
-        levels = (packed >> _shifts(self.bits, packed.device)).bitwise_and_(2**self.bits - 1)
-        return levels.view(-1, BLOCK).float().sub_((2**self.bits - 1) / 2).mul_(self.scales[rows])
+        scales, peaks, packed = self._parts(rows)
+        shifts = _steps(8, self.bits, packed.device).unsqueeze(1)
+        levels = (packed.int().unsqueeze(1) >> shifts).bitwise_and_(2**self.bits - 1).view(-1, BLOCK)
+        values = levels.float().sub_((2**self.bits - 1) / 2).mul_(scales)
+        return values.scatter_(1, (peaks & _PLACE).long(), (peaks & ~_PLACE).view(torch.float32))
+
+    def _parts(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        blocks = len(self.data) // code_bytes(1, self.bits)
+        scales, peaks, packed = (
+            part.view(blocks, -1)[rows] for part in self.data.tensor_split([4 * blocks, 8 * blocks])
+        )
+        return scales.view(torch.float32), peaks.view(torch.int32), packed
 
 
 @cache
-def _shifts(bits: int, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, bits, dtype=torch.int32, device=device).view(-1, 1)
+def _steps(stop: int, step: int, device: torch.device) -> Tensor:
+    return torch.arange(0, stop, step, dtype=torch.int32, device=device)

@@ -58,8 +58,6 @@ class PushSum:
     weights both keep their sums.
     """
 
-    PUSHED = 1 / 3  # of the weight, a step. What a code misses stays behind, magnified by 1 / (1 - PUSHED).
-
     divisible = False  # one weight stands for the whole vector
 
     def __init__(self, fanout: int) -> None:
@@ -67,10 +65,12 @@ class PushSum:
         self.codes_a_step = fanout
 
     def share(self, *, in_flight: int, lateness: float, offer: Terms | None, stepping: bool) -> float | None:
+        # Less than the even split of exact SGP, as what a code misses stays behind in what weight is left.
+        share = self.weight / (self.codes_a_step + 2)
         if offer is None:
-            return self.weight * self.PUSHED / self.codes_a_step
+            return share
         # A worker that no longer pushes by itself would soak up the whole job's weight.
-        return None if stepping else min(offer.share, self.weight * self.PUSHED)
+        return None if stepping else min(offer.share, share)
 
     def depart(self, weights: Weights, channel: Channel, own: Message) -> None:
         self._absorb(weights, channel, own, -own.terms.share)

@@ -1,0 +1,324 @@
+"""Jobs of several real processes that are killed, frozen, poisoned and restarted."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from gossipjob.contract import EXIT_TERMINATED, Phase
+from gossipjob.io import output, pipe, wire
+from tests.worker import scripts
+from tests.worker.job import eventually
+from tests.worker.test_job import assert_equal, note_samples, seen_samples
+
+QUICK = {"TIMEOUT": 2}
+
+
+def ends_well(job, workers):
+    job.end_loops()
+    assert [worker.exit_code() for worker in workers] == [0] * len(workers)
+    assert scripts.loss_of(job.model()) < 0.25
+
+
+@pytest.mark.parametrize("rule", ["pair", "push-sum"])
+def test_survivors_rewire_and_step_on_down_to_one(job, rule):
+    workers = job.start_all(5, rule=rule, env=QUICK)
+    workers[0].takes_steps()
+    while len(workers) > 1:
+        workers.pop(0).signal(signal.SIGKILL)
+        for worker in workers:
+            eventually(lambda worker=worker: worker.reading().members == len(workers))
+            eventually(lambda worker=worker: worker.reading().peers == len(workers) - 1)
+            worker.takes_steps()
+    assert workers[0].metric("gossip_peer_up", peer="3") == [0]
+    ends_well(job, workers)
+
+
+def test_a_frozen_worker_holds_nobody_up_and_catches_up_when_it_thaws(job):
+    frozen, *others = workers = job.start_all(3, env=QUICK)
+    frozen.takes_steps()
+    frozen.signal(signal.SIGSTOP)
+    eventually(lambda: others[0].reading().members == 2)
+    others[0].takes_steps(500)
+    position = others[0].reading().job_step
+    frozen.signal(signal.SIGCONT)
+    eventually(lambda: frozen.reading().job_step > position and frozen.reading().peers == 2)
+    assert "fell behind" in frozen.log.read_text()
+    ends_well(job, workers)
+
+
+def evaluate_at_length(gossip, taken, **_):
+    if gossip.index == 0 and taken == 30:
+        Path("evaluating").touch()
+        eventually(Path("evaluated").exists)
+
+
+def test_a_long_evaluation_is_not_death(job):
+    workers = job.start_all(3, on_step=evaluate_at_length, env=QUICK)
+    eventually((job.folder / "evaluating").exists)
+    time.sleep(3 * QUICK["TIMEOUT"])
+    assert workers[1].metric("gossip_peer_up", peer="0") == [1]
+    assert "lost worker 0" not in workers[1].log.read_text()
+    (job.folder / "evaluated").touch()
+    workers[0].takes_steps()
+    ends_well(job, workers)
+
+
+def note_rate(gossip, optimizer, **_):
+    with Path(f"rates-{gossip.index}").open("a") as file:
+        print(gossip.job_step, optimizer.param_groups[0]["lr"], file=file)
+
+
+def test_fast_workers_do_more_and_the_rate_follows_the_job_on_all(job):
+    workers = [
+        job.start(index, 3, steps=300, pause=0.004 if index else 0.1, on_step=note_rate) for index in range(3)
+    ]
+    assert [worker.exit_code() for worker in workers] == [0] * 3
+    slow, fast, _ = ((job.folder / f"rates-{index}").read_text().splitlines() for index in range(3))
+    assert len(fast) > 2 * len(slow)
+    for line in slow + fast:
+        step, rate = map(float, line.split())
+        assert rate == pytest.approx(0.01 * (1 - 0.9 * step / 300))
+
+
+def note_state(gossip, model, optimizer, scheduler, scaler, state, **_):
+    found = {
+        "job_id": gossip.job_id,
+        "job_step": gossip.job_step,
+        "workers": gossip.workers,
+        "adam_step": max((each["step"].item() for each in optimizer.state.values()), default=0),
+        "schedule": scheduler.last_epoch,
+        "scale": scaler.get_scale(),
+        "batches_tracked": model[1].num_batches_tracked.item(),
+        "furthest": state["furthest"],
+    }
+    Path(f"state-{gossip.index}.json").write_text(json.dumps(found))
+
+
+def state_of(job, index):
+    return json.loads((job.folder / f"state-{index}.json").read_text())
+
+
+def assert_took_a_trained_state(job, index, least):
+    state = state_of(job, index)
+    assert min(state["job_step"], state["adam_step"], state["batches_tracked"], state["furthest"]) >= least
+    assert state["schedule"] == state["job_step"]
+    assert state["scale"] > 65536
+    assert scripts.loss_of(job.saved(f"first-{index}")) < 0.3
+
+
+def test_a_joiner_gets_the_whole_state_even_as_index_0(job):
+    first, second = job.start_all(2, on_entry=note_state)
+    second.takes_steps(200)
+    job_id = state_of(job, 0)["job_id"]
+    first.signal(signal.SIGKILL)
+    first.exit_code()
+    joiners = [job.start(index, 2, on_entry=note_state) for index in (0, 5)]
+    for index, joiner in zip((0, 5), joiners, strict=True):
+        joiner.takes_steps()
+        assert_took_a_trained_state(job, index, least=50)
+        assert state_of(job, index)["job_id"] == job_id
+    ends_well(job, [second, *joiners])
+
+
+def die_in(target, name, **options):
+    """The job's script, in a process that is killed on the first call of a method once "armed" exists."""
+    method = getattr(target, name)
+
+    def fatal(*args, **kwargs):
+        try:
+            Path("armed").unlink()
+        except FileNotFoundError:
+            return method(*args, **kwargs)
+        return os.kill(os.getpid(), signal.SIGKILL)
+
+    setattr(target, name, fatal)
+    scripts.regression(**options)
+
+
+def survivors_of_one_death(job, workers):
+    eventually(
+        lambda: not all(worker.process.is_alive() and not worker.process.exitcode for worker in workers)
+    )
+    return [worker for worker in workers if worker.process.exitcode != -signal.SIGKILL]
+
+
+def test_a_death_in_mid_exchange_breaks_one_edge(job):
+    workers = job.start_all(3, script=die_in, target=pipe.Pipe, name="send")
+    for worker in workers:
+        worker.takes_steps(50)
+    (job.folder / "armed").touch()
+    survivors = survivors_of_one_death(job, workers)
+    eventually(lambda: all(worker.reading().members == 2 for worker in survivors))
+    sent = survivors[0].metric("gossip_peer_sent_bytes_total")
+    eventually(lambda: survivors[0].metric("gossip_peer_sent_bytes_total") > sent)
+    ends_well(job, survivors)
+
+
+def test_a_joiner_whose_donor_dies_asks_another(job):
+    donors = job.start_all(2, script=die_in, target=wire.Wire, name="send_tensors")
+    donors[1].takes_steps(200)
+    (job.folder / "armed").touch()
+    joiner = job.start(2, 2, on_entry=note_state)
+    joiner.takes_steps()
+    assert_took_a_trained_state(job, 2, least=50)
+    ends_well(job, [*survivors_of_one_death(job, donors), joiner])
+
+
+@pytest.mark.parametrize(
+    ("target", "name"), [(wire.Wire, "send_tensors"), (output.Output, "save"), (output.Output, "load")]
+)
+def test_the_job_finishes_whoever_dies_in_mid_finish(job, target, name):
+    workers = job.start_all(3, script=die_in, target=target, name=name)
+    for worker in workers:
+        worker.takes_steps(100)
+    (job.folder / "armed").touch()
+    job.end_loops()
+    codes = [worker.exit_code() for worker in workers]
+    assert sorted(codes) == [-signal.SIGKILL, 0, 0]
+    for index in (index for index, code in enumerate(codes) if code == 0):
+        assert_equal(job.saved(f"last-{index}"), job.model())
+    assert job.summary()["job_step"] > 50
+
+
+def test_a_late_worker_trains_nothing_and_another_run_is_refused(job):
+    assert [each.exit_code() for each in job.start_all(2, steps=30, env={"RUN": "a"})] == [0, 0]
+    model = job.model()
+    assert job.start(2, 2, steps=30, on_step=note_samples, env={"RUN": "a"}).exit_code() == 0
+    assert_equal(job.saved("last-2"), model)
+    assert not seen_samples(job)
+
+    rerun = job.start(0, 2, steps=30, env={"RUN": "b"})
+    assert rerun.exit_code() == 1
+    assert "already holds a finished job" in rerun.log.read_text()
+    assert_equal(job.model(), model)
+
+
+def test_two_founders_become_one_job_and_the_trained_one_wins(job):
+    alone = {"PEERS": "", "TIMEOUT": 1}
+    trained = job.start(0, 1, on_entry=note_state, env=alone)
+    trained.takes_steps(600)
+    fresh = job.start(1, 1, pause=0.05, env=alone | {"PEERS": f"127.0.0.1:{job.ports[2]}"})
+    fresh.takes_steps(2)
+    bridge = job.start(2, 1, env={"TIMEOUT": 1})
+    eventually(lambda: fresh.reading().job_step > 600)
+    ends_well(job, [trained, fresh, bridge])
+    assert job.summary()["job_id"] == state_of(job, 0)["job_id"]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"width": 16}, "this model has 0.bias [16], the job's has 0.bias [32]"),
+        ({"steps": 5}, f"this worker has steps = 5, the job has {scripts.ENDLESS}"),
+        ({"rule": "push-sum"}, "this worker has rule = push-sum, the job has pair"),
+        ({"env": {"SECRET": "another"}}, "secret is not the job's"),
+        ({"script": "newer"}, "this worker speaks protocol 99, the job speaks 1"),
+    ],
+    ids=["model", "steps", "rule", "secret", "protocol"],
+)
+def test_a_different_worker_is_refused_with_the_difference_named(job, options, complaint):
+    member = job.start(0, 1)
+    member.takes_steps()
+    options = (
+        options | {"env": QUICK | options.get("env", {})} | ({"script": newer} if "script" in options else {})
+    )
+    stranger = job.start(1, 1, **options)
+    assert stranger.exit_code() == 1
+    assert complaint in stranger.log.read_text()
+    assert member.reading().members == 1
+
+
+def newer():
+    wire.PROTOCOL = 99
+    scripts.regression()
+
+
+def poison(gossip, model, **_):
+    if (flag := Path(f"poison-{gossip.index}")).exists():
+        flag.unlink()
+        model[0].weight.data[0, 0] = torch.inf
+
+
+def test_a_diverged_worker_takes_a_peers_state_and_infects_nobody(job):
+    workers = job.start_all(3, on_step=poison)
+    workers[1].takes_steps(100)
+    (job.folder / "poison-1").touch()
+    eventually(lambda: workers[1].metric("gossip_divergences_total") == [1])
+    workers[1].takes_steps(100)
+    assert [worker.metric("gossip_divergences_total") for worker in workers] == [[0], [1], [0]]
+    ends_well(job, workers)
+
+
+def poison_all(model, **_):
+    if Path("poison").exists():
+        model[0].weight.data.fill_(torch.nan)
+
+
+def test_if_all_diverge_the_job_fails_clearly_and_keeps_a_good_checkpoint(job):
+    workers = job.start_all(3, on_step=poison_all, env=QUICK | {"CHECKPOINT_SECONDS": 0.1})
+    eventually(job.checkpoints)
+    (job.folder / "poison").touch()
+    assert [worker.exit_code() for worker in workers] == [1] * 3
+    assert all("training diverged" in worker.log.read_text() for worker in workers)
+    assert not (job.out / "model.safetensors").exists()
+    for path in job.checkpoints():
+        assert all(each.isfinite().all() for each in job.saved(path.with_suffix("")).values())
+
+
+def test_after_sigkill_to_all_the_job_resumes_at_another_size(job):
+    options = {"on_entry": note_state, "env": QUICK | {"CHECKPOINT_SECONDS": 0.2}}
+    workers = job.start_all(3, **options)
+    eventually(lambda: job.checkpoints() and int(job.checkpoints()[-1].name[:12]) > 600)
+    job_id = state_of(job, 0)["job_id"]
+    for worker in workers:
+        worker.signal(signal.SIGKILL)
+    assert [worker.exit_code() for worker in workers] == [-signal.SIGKILL] * 3
+    saved = int(job.checkpoints()[-1].name[:12]) // 3
+
+    workers = job.start_all(2, **options)
+    for index, worker in enumerate(workers):
+        worker.takes_steps()
+        assert_took_a_trained_state(job, index, least=50)
+        assert state_of(job, index).items() >= {"job_id": job_id, "workers": 3}.items()
+    assert min(state_of(job, index)["job_step"] for index in range(2)) == saved
+    ends_well(job, workers)
+
+
+def test_sigterm_to_one_saves_nothing_and_to_all_saves_everything(job):
+    first, *rest = job.start_all(4)
+    rest[0].takes_steps(100)
+    first.signal(signal.SIGTERM)
+    assert first.exit_code() == EXIT_TERMINATED
+    assert not job.checkpoints()
+
+    position = rest[0].reading().job_step
+    for worker in rest:
+        worker.signal(signal.SIGTERM)
+    assert [worker.exit_code() for worker in rest] == [EXIT_TERMINATED] * 3
+    assert int(job.checkpoints()[-1].name[:12]) // 4 >= position
+    assert not (job.out / "model.safetensors").exists()
+
+
+def test_sigterm_reaches_a_worker_that_is_still_joining(job):
+    worker = job.start(1, 4, env={"TIMEOUT": 600})
+    assert worker.reading().phase == Phase.JOINING
+    worker.signal(signal.SIGTERM)
+    assert worker.exit_code() == EXIT_TERMINATED
+
+
+def test_an_epoch_skips_no_sample_through_a_kill_and_a_join(job):
+    options = {"steps": 330, "pause": 0.02, "on_step": note_samples, "loader": {"num_workers": 1}}
+    workers = job.start_all(3, **options)
+    workers[0].takes_steps(40)
+    workers[0].signal(signal.SIGKILL)
+    workers[1].takes_steps(40)
+    workers[0] = job.start(0, 3, **options)
+    assert [worker.exit_code() for worker in workers] == [0] * 3
+    seen = seen_samples(job)
+    assert len(seen) == scripts.SAMPLES
+    assert 8 <= min(seen.values()) <= max(seen.values()) <= 12  # about ten epochs

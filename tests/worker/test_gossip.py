@@ -1,0 +1,179 @@
+"""`Gossip` around a script's own loop, as a job of one worker in this process."""
+
+import json
+import sys
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from gossipjob import Gossip, GossipError
+from gossipjob.settings import Address, Settings
+
+
+def linear():
+    model = nn.Linear(2, 1)
+    return model, torch.optim.SGD(model.parameters(), 0.1)
+
+
+def batches(dataset, steps, **options):
+    with Gossip(*linear(), steps=steps) as gossip:
+        seen = []
+        for batch in gossip.batches(dataset, **options):
+            seen.append(batch.tolist())
+            gossip.step()
+    return seen
+
+
+def test_with_no_output_set_each_run_saves_to_a_new_folder():
+    for _ in range(2):
+        model, optimizer = linear()
+        with Gossip(torch.compile(model), optimizer, steps=2) as gossip:
+            assert (gossip.index, gossip.workers, gossip.leader, gossip.progress) == (0, 1, True, 0)
+            while not gossip.done:
+                gossip.step(loss=0.5)
+            gossip.report(during=np.float32(1.5), name="text")
+        gossip.report(after=torch.tensor(2), odd=float("nan"))
+        torch.testing.assert_close(load_file(f"{gossip.out}/model.safetensors"), model.state_dict())
+    assert len(list(Path("runs").iterdir())) == 2
+    assert json.loads(Path(gossip.out, "summary.json").read_text()) == {
+        "job_id": gossip.job_id,
+        "workers": 1,
+        "steps": 2,
+        "job_step": 2,
+        "worker_steps": 2,
+        "loss": 0.5,
+        "during": 1.5,
+        "name": "text",
+        "after": 2,
+        "odd": None,
+    }
+
+
+@pytest.mark.parametrize(
+    ("error", "finishes"), [(ValueError(), False), (SystemExit(3), False), (SystemExit(0), True)]
+)
+def test_only_a_clean_exit_finishes_the_job(error, finishes):
+    with pytest.raises(type(error)), Gossip(*linear(), steps=9, out="out") as gossip:
+        gossip.step()
+        raise error
+    assert Path("out/model.safetensors").exists() == finishes
+
+
+def test_a_second_job_in_one_script_is_not_passed_off_as_the_first(monkeypatch):
+    monkeypatch.setenv("GOSSIP_RUN", "one run")
+    monkeypatch.setenv("GOSSIP_OUT", str(Path("out").absolute()))
+    batches(range(4), 1)
+    with pytest.raises(GossipError, match="already trained a job"):
+        batches(range(4), 1)
+
+
+def test_gossip_steps_the_scheduler_and_says_so_to_a_script_that_does_too():
+    model, optimizer = linear()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    with pytest.raises(GossipError, match="script steps the scheduler"):  # noqa: SIM117
+        with Gossip(model, optimizer, steps=9, scheduler=scheduler) as gossip:
+            gossip.step()
+            assert optimizer.param_groups[0]["lr"] == 0.05
+            scheduler.step()
+            gossip.step()
+
+
+def test_parameters_that_would_go_unmixed_are_refused():
+    model, optimizer = linear()
+    optimizer.add_param_group({"params": nn.Parameter(torch.ones(7))})
+    with pytest.raises(GossipError, match=r"optimizer has a parameter \[7\]"):
+        Gossip(model, optimizer, steps=1)
+
+    model, optimizer = linear()
+    model.bias.requires_grad_(False)
+    with pytest.raises(GossipError, match="bias was replaced or unfrozen"), Gossip(model, optimizer, steps=1):
+        model.bias.requires_grad_(True)
+
+
+def test_state_that_cannot_be_saved_is_refused_before_training():
+    with pytest.raises(GossipError, match="cannot save user/odd, which is a object"):
+        Gossip(*linear(), steps=9, state={"odd": object()}).__enter__()
+
+
+@pytest.mark.parametrize("loader_workers", [0, 2])
+@pytest.mark.parametrize(("drop_last", "sizes"), [(False, [4, 4, 2]), (True, [4, 4])])
+def test_each_epoch_is_a_new_order_of_the_whole_dataset(loader_workers, drop_last, sizes):
+    seen = batches(range(10), 2 * len(sizes), batch_size=4, drop_last=drop_last, num_workers=loader_workers)
+    assert list(map(len, seen)) == 2 * sizes
+    first, second = (
+        [sample for batch in epoch for sample in batch] for epoch in (seen[: len(sizes)], seen[len(sizes) :])
+    )
+    assert len(set(first)) == len(set(second)) == sum(sizes)
+    assert first != second
+
+
+def test_a_new_call_goes_on_where_the_last_left_off():
+    with Gossip(*linear(), steps=6) as gossip:
+        seen = Counter()
+        while not gossip.done:
+            for batch in islice(gossip.batches(range(6), num_workers=1), 2):
+                seen[batch.item()] += 1
+                gossip.step()
+    assert seen == Counter(range(6))
+
+
+def test_a_stream_cycles_and_a_generator_ends_the_loop():
+    assert batches({1, 2, 3}, 3, batch_size=2) == [[1, 2], [3], [1, 2]]
+    assert batches((n for n in range(3)), 9, batch_size=2) == [[0, 1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "complaint"),
+    [
+        ([], {}, "has 0 samples"),
+        ([1], {"batch_size": 2, "drop_last": True}, "too few for a batch of 2"),
+        ([1], {"batch_size": 0}, "batch_size, not 0"),
+        (iter([]), {}, "stream .* is empty"),
+        ([1], {"sampler": [0]}, "takes no `sampler`"),
+        (torch.utils.data.DataLoader([1]), {}, "not a DataLoader"),
+    ],
+)
+def test_data_that_cannot_be_shared_out_is_refused(dataset, options, complaint):
+    with pytest.raises(GossipError, match=complaint):
+        batches(dataset, 1, **options)
+
+
+def test_settings_are_read_as_people_type_them():
+    environment = {
+        "GOSSIP_PEERS": " a:1, [::1]:2,::1:3 b:4,\n",
+        "GOSSIP_LISTEN": ":5",
+        "GOSSIP_INDEX": " 2\r",
+    }
+    settings = Settings.read(
+        environment | {"GOSSIP_BITS": "", "GOSSIP_RULE": "pair"}, rule="push-sum", bits=4
+    )
+    assert settings.peers == (("a", 1), ("::1", 2), ("::1", 3), ("b", 4))
+    assert (settings.listen, settings.index, settings.rule, settings.bits) == (Address("", 5), 2, "pair", 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "complaint"),
+    [
+        ("WORKERS", "four", "GOSSIP_WORKERS is 'four', but must be a whole number"),
+        ("WORKERS", "4", "needs GOSSIP_LISTEN"),
+        ("INDEX", "1", "needs GOSSIP_PEERS"),
+        ("PEERS", "host", "must be host:port"),
+        ("PEERS", "http://host:1", "must be host:port"),
+        ("LISTEN", "a..b:1", "must be host:port"),
+        ("METRICS", ":70000", "must be host:port"),
+        ("BITS", "3", "one of"),
+        ("TIMEOUT", "nan", "from 1 to 3600"),
+        ("OUT", "nowhere://x", "cannot use nowhere://x"),
+        ("OUT", f"{sys.executable}/x", "cannot write to"),
+    ],
+)
+def test_a_bad_setting_is_named(monkeypatch, name, value, complaint):
+    monkeypatch.setenv(f"GOSSIP_{name}", value)
+    with pytest.raises(GossipError, match=complaint):
+        batches([1], 1)

@@ -1,0 +1,91 @@
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from gossipjob import Gossip, Trainer
+from gossipjob.command.job import free_ports
+from tests.worker.job import Worker, eventually
+
+
+@pytest.fixture
+def scraped(monkeypatch):
+    """The metrics port of a worker in this process."""
+    port = next(free_ports())
+    monkeypatch.setenv("GOSSIP_METRICS", f"127.0.0.1:{port}")
+    return Worker(None, None, port, None)
+
+
+INPUTS = [torch.tensor([[3.0, 4.0]]), torch.tensor([[torch.inf, 0]]), torch.tensor([[30.0, 40.0]])]
+
+
+def assert_tells_of_the_inputs(scraped):
+    expected = {
+        "gossip_steps_total": 3,
+        "gossip_overflows_total": 1,
+        "gossip_loss_scale": 8,
+        "gossip_grad_norm": 50,
+        "gossip_step_grad_norm_sum": 55,
+        "gossip_step_grad_norm_count": 2,
+        "gossip_clipped_steps_total": 1,
+        "gossip_progress_ratio": 0.3,
+        "gossip_learning_rate": 0.01,
+        "gossip_members": 1,
+    }
+    assert {name: scraped.metric(name)[0] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_own_loop_serves_unscaled_grad_norms_and_overflows(scraped, fused):
+    model, scaler = torch.nn.Linear(2, 1, bias=False), torch.amp.GradScaler("cpu", 16.0)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=fused)
+    with Gossip(model, optimizer, steps=10, scaler=scaler, max_grad_norm=10) as gossip:
+        for x in INPUTS:
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            gossip.step()
+        gossip.report(**{'a "name"\n{x}': 7, "text": "not a number"})
+        assert_tells_of_the_inputs(scraped)
+        assert (
+            scraped.metric("gossip_reported")
+            == scraped.metric("gossip_reported", name='a "name"\n{x}')
+            == [7]
+        )
+
+
+def test_the_trainer_serves_the_same(scraped):
+    model, scaler = torch.nn.Linear(2, 1, bias=False), torch.amp.GradScaler("cpu", 16.0)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    options = {"precision": "fp16", "scaler": scaler, "max_grad_norm": 10, "device": "cpu"}
+    with Trainer(model, optimizer, lambda model, x: model(x).sum(), steps=10, **options) as trainer:
+        for x in INPUTS:
+            trainer.train_step([x])
+        assert_tells_of_the_inputs(scraped)
+        assert scraped.metric("gossip_samples_total") == [3]
+
+
+def overflow_once(gossip, model, **_):
+    if gossip.index == 1 and Path("overflow").exists():
+        Path("overflow").unlink()
+        model[0].weight.grad[0, 0] = torch.inf
+
+
+def test_peers_show_their_health_and_an_overflow_stays_with_its_worker(job):
+    workers = job.start_all(3, on_step=overflow_once)
+    workers[0].takes_steps(100)
+    (job.folder / "overflow").touch()
+    eventually(lambda: workers[1].metric("gossip_overflows_total") == [1])
+    workers[1].takes_steps()
+    assert [worker.metric("gossip_overflows_total") for worker in workers] == [[0], [1], [0]]
+    assert workers[0].metric("gossip_peer_up") == [1, 1]
+    assert min(workers[0].metric("gossip_peer_sent_bytes_total")) > 0
+    assert 0 < eventually(lambda: workers[0].metric("gossip_consensus_distance_ratio"))[0] < 0.5
+
+    workers[2].signal(signal.SIGKILL)
+    eventually(lambda: workers[0].metric("gossip_members") == [2])
+    assert workers[0].metric("gossip_peer_up", peer="2") == [0]
+    job.start(2, 3).takes_steps()
+    eventually(lambda: workers[0].metric("gossip_peer_up") == [1, 1])

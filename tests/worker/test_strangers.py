@@ -1,0 +1,92 @@
+"""What reaches a worker's ports without the secret, or with it but malformed."""
+
+import json
+import random
+import socket
+import struct
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from gossipjob.io.wire import RefusedError, Wire
+from tests.worker.job import eventually, listeners
+
+
+def connect(port):
+    return socket.create_connection(("127.0.0.1", port), timeout=10)
+
+
+def assert_unharmed(job, workers):
+    received = workers[0].metric("gossip_peer_received_bytes_total", peer="1")
+    eventually(lambda: workers[0].metric("gossip_peer_received_bytes_total", peer="1") > received)
+    joiner = job.start(2, 2)
+    joiner.takes_steps()
+    eventually(lambda: workers[0].reading().members == 3)
+    job.end_loops()
+    assert [worker.exit_code() for worker in [*workers, joiner]] == [0] * 3
+    assert not any("Traceback" in worker.log.read_text() for worker in workers)
+
+
+@pytest.fixture
+def workers(job):
+    workers = job.start_all(2)
+    workers[0].takes_steps()
+    eventually(lambda: workers[0].reading().peers == 1)
+    return workers
+
+
+def test_garbage_and_idle_connections_on_every_port_do_no_harm(job, workers):
+    ports = {port for _, port in listeners(workers[0].process.pid)}
+    assert len(ports - {workers[0].port, workers[0].metrics_port}) == 1  # Gloo's
+    generator = random.Random(0)
+    starts = [
+        b"",
+        b"gossipjb",
+        b"gossipjb\0\1",
+        b"GET /",
+        b"GET /metrics HTTP/1.1\r\n",
+        b"\xff" * 8,
+        bytes(8),
+    ]
+    with ExitStack() as idle:
+        for port in ports:
+            for _ in range(150):
+                with suppress(OSError), connect(port) as stranger:
+                    size = generator.choice([0, 1, 7, 8, 40, 74, 4000, 2**20])
+                    stranger.sendall(generator.choice(starts) + generator.randbytes(size))
+            for _ in range(200):
+                idle.enter_context(connect(port)).sendall(generator.randbytes(generator.randrange(2)))
+        assert_unharmed(job, workers)
+
+
+def test_without_the_secret_a_stranger_learns_nothing(workers):
+    with connect(workers[0].port) as stranger:
+        with pytest.raises(RefusedError):
+            Wire(stranger, "a guess", 10, dialled=True)
+        assert stranger.recv(1) == b""
+    assert workers[0].reading().members == 2
+
+
+def test_malformed_frames_after_the_proof_do_no_harm(job, workers):
+    generator = random.Random(0)
+    odd = [None, -1, 1e999, "", "x" * 999, [], [[]], {}, {"id": 1}, [{"id": "x"}], [None], "state", "edge"]
+    # The job looks for more workers at this port, and so shows what a well-formed hello holds.
+    with socket.create_server(("127.0.0.1", job.ports[3])) as seat:
+        seat.settimeout(60)
+        with seat.accept()[0] as connection:
+            proper = Wire(connection, "the secret", 10, dialled=False).receive()
+    frames = [b"", b"[]", b"{", b"\xff", b"[" * 10**5, b"{}"]
+    for _ in range(200):
+        hello = proper | {"id": "stranger", generator.choice(list(proper)): generator.choice(odd)}
+        frames.append(json.dumps(hello).encode())
+    for body in [*(struct.pack("!I", len(frame)) + frame for frame in frames), b"\xff\xff\xff\xff"]:
+        with connect(workers[0].port) as connection:
+            Wire(connection, "the secret", 10, dialled=True)
+            connection.sendall(body)
+    assert_unharmed(job, workers)
+
+
+def test_listening_beyond_loopback_needs_a_secret(job):
+    worker = job.start(0, 1, env={"LISTEN": f":{job.ports[0]}", "SECRET": ""})
+    assert worker.exit_code() == 1
+    assert "Set GOSSIP_SECRET" in worker.log.read_text()
