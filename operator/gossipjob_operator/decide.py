@@ -77,8 +77,7 @@ class _Decision:
     def settle_pods(self) -> None:
         """Each current pod goes on as a worker, has finished the job, or is written off."""
         for pod in filter(self.ledger.is_current, self.pods):
-            readings = self.world.readings.get(pod.uid, ())
-            ending = pod.ending or hang(pod, readings, self.spec.hang_timeout_seconds, self.now)
+            ending = pod.ending or hang(pod, self.world, self.spec.hang_timeout_seconds, self.now)
             if ending and ending.outcome is Outcome.FINISHED:
                 if not self.report.status.since(Is.TRAINED):
                     self.report.mark(Is.TRAINED, True, Note("Trained", f"Pod {pod.name} {ending.detail}"))
@@ -135,7 +134,7 @@ class _Decision:
             note = diagnosis.shortage(self.job, self.world, self.workers, crash)
         self.report.mark(Is.WORKERS_READY, ready == self.wanted, note, announce=note.reason != "Starting")
         self.report.explain(None if ready == self.wanted else note)
-        if ready:
+        if any(pod.ready or pod.silent for pod in self.workers):
             self.report.mark(Is.RUNNING, True, Note("Running", "Workers are training"))
             self.report.set(state=State.RUNNING)
         else:

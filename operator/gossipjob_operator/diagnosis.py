@@ -42,6 +42,8 @@ def shortage(job: Job, world: World, workers: Sequence[Pod], crash: str | None) 
             return Note(obstacle.reason, message, obstacle.warning)
     if crash:
         return Note("BackOff", f"Waiting to replace a crashed worker. {crash}", warning=True)
+    if silent := next((pod for pod in workers if pod.silent), None):
+        return Note("NotAnswering", f"Pod {silent.name} has left its training loop, or is frozen")
     return Note("Starting", "Waiting for workers to start and enter Gossip")
 
 

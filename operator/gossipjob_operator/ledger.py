@@ -8,9 +8,10 @@ operator is killed, an end is counted once, and a repeated creation meets a 409 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from gossipjob.contract import Phase, Reading
+from gossipjob.contract import Phase
 from gossipjob_operator.pod import Ending, Outcome, Pod
 from gossipjob_operator.status import FailingNode, Note, Slot, Status
+from gossipjob_operator.world import World
 
 FIRST_BACKOFF = timedelta(seconds=5)
 LONGEST_BACKOFF = timedelta(minutes=5)
@@ -80,14 +81,11 @@ class Ledger:
         self._slots[index] = self.slot(index).model_copy(update=changes)
 
 
-def hang(pod: Pod, readings: Sequence[Reading], timeout: int, now: datetime) -> Ending | None:
-    """A worker hangs if it says that it is not stepping when it should be, or is too frozen to say.
-
-    Silence is judged by the kubelet's probe, so a network that cuts the operator off kills no worker.
-    """
-    idle = any(each.phase == Phase.STEPPING and each.idle_seconds >= timeout for each in readings)
-    frozen = pod.silent_since is not None and (now - pod.silent_since).total_seconds() >= timeout
-    if idle or frozen:
+def hang(pod: Pod, world: World, timeout: int, now: datetime) -> Ending | None:
+    """A worker hangs if it says that it is not stepping when it should be, or is too frozen to say."""
+    idle = [each.idle_seconds for each in world.readings.get(pod.uid, ()) if each.phase == Phase.STEPPING]
+    frozen = now - world.frozen_since.get(pod.uid, now)
+    if max([*idle, frozen.total_seconds()]) >= timeout:
         return Ending(Outcome.CRASHED, "Hung", f"took no step for {timeout} s (hangTimeoutSeconds)")
     return None
 

@@ -17,7 +17,7 @@ def owned(job: Job, name: str) -> Json:
         "name": name,
         "namespace": job.metadata.namespace,
         "labels": job.labels,
-        "ownerReferences": [reference(job) | {"controller": True, "blockOwnerDeletion": True}],
+        "ownerReferences": [reference(job) | {"controller": True}],
     }
 
 

@@ -46,7 +46,7 @@ class Pod:
     ip: str | None = None
     started_at: datetime | None = None  # the worker's container
     ready: bool = False
-    silent_since: datetime | None = None  # it answered its probe once, and no longer does
+    silent: bool = False  # it answered its probe once, and no longer does
     obstacle: Note | None = None  # why it has not started
     ending: Ending | None = None
     terminal: bool = False  # no container runs, and it holds no resources
@@ -76,7 +76,7 @@ def read_pod(body: Json) -> Pod | None:
         ip=status.get("podIP"),
         started_at=started_at,
         ready=worker.get("ready", False),
-        silent_since=unready_at if started_at and unready_at and unready_at > started_at else None,
+        silent=bool(started_at and unready_at and unready_at > started_at),
         obstacle=_obstacle(status),
         ending=_ending(metadata, status, state.get("terminated")),
         terminal=status.get("phase") in ("Succeeded", "Failed"),

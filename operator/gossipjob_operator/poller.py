@@ -1,12 +1,12 @@
 """Asks a job's workers how they are doing, and the kubelet's events why one has not started."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 import aiohttp
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter
 from yarl import URL
 
 from gossipjob.contract import METRICS_PORT, STATUS_PATH, Phase, Reading
@@ -34,26 +34,38 @@ class Poller:
 
     def __init__(self, client: Client, http: aiohttp.ClientSession) -> None:
         self.readings: dict[str, Sequence[Reading]] = {}
+        self.frozen_since: dict[str, datetime] = {}
         self.warnings: dict[str, Note] = {}
         self._client, self._http = client, http
         self._turns = asyncio.Semaphore(AT_ONCE)
-        self._alive_at: dict[str, float] = {}
+        self._alive_at: dict[str, datetime] = {}
         self._starting: set[str] = set()
 
     async def read_workers(self, job: Job, pods: Sequence[Pod]) -> None:
-        now = time.monotonic()
-        ready = [pod for pod in pods if pod.ready and pod.ip and not pod.ending]
-        ready.sort(key=lambda pod: (pod.started_at, pod.index))  # A newcomer may not know the progress yet.
-        self._alive_at = {pod.uid: self._alive_at.get(pod.uid, float("-inf")) for pod in ready}
-        timeout = job.spec.hang_timeout_seconds
-        due = [
-            pod for n, pod in enumerate(ready) if n < WITNESSES or now - self._alive_at[pod.uid] >= timeout
-        ]
-        answers = await asyncio.gather(*(self._read_pod(pod, job.processes) for pod in due))
-        self.readings = {pod.uid: readings for pod, readings in zip(due, answers, strict=True) if readings}
-        for uid, readings in self.readings.items():
-            idle = (each.idle_seconds for each in readings if each.phase == Phase.STEPPING)
-            self._alive_at[uid] = now - max(idle, default=0)
+        now, timeout = datetime.now(UTC), job.spec.hang_timeout_seconds
+        workers = [pod for pod in pods if (pod.ready or pod.silent) and not pod.ending]
+        # The oldest first, as a newcomer may not know the progress yet.
+        workers.sort(key=lambda pod: (pod.silent, pod.started_at, pod.index))
+        self._alive_at = {pod.uid: self._alive_at[pod.uid] for pod in workers if pod.uid in self._alive_at}
+
+        def in_doubt(pod: Pod) -> bool:
+            alive_at = self._alive_at.get(pod.uid)
+            return pod.silent or alive_at is None or (now - alive_at).total_seconds() >= timeout
+
+        due = workers[:WITNESSES] + list(filter(in_doubt, workers[WITNESSES:]))
+        answers = await asyncio.gather(*(self._ask(pod, job.processes) for pod in due))
+        was_frozen, self.readings, self.frozen_since = self.frozen_since, {}, {}
+        for pod, (readings, timed_out) in zip(due, answers, strict=True):
+            self._alive_at.pop(pod.uid, None)
+            if readings:
+                self.readings[pod.uid] = readings
+            if readings and not timed_out:
+                idle = (each.idle_seconds for each in readings if each.phase == Phase.STEPPING)
+                self._alive_at[pod.uid] = now - timedelta(seconds=min(max([0, *idle]), timeout))
+            # It takes a second witness, the kubelet's probe or a process of the same pod, to rule out
+            # that the network is at fault. A closed port is no hang: the script is past its training.
+            if timed_out and (pod.silent or readings):
+                self.frozen_since[pod.uid] = was_frozen.get(pod.uid, now)
 
     async def read_warnings(self, job: Job, pods: Sequence[Pod]) -> None:
         """A volume that will not mount shows only in events. Look at one pod that was slow last time too."""
@@ -71,20 +83,25 @@ class Poller:
             latest = max(events, key=lambda event: event.get("lastTimestamp") or "")
             self.warnings = {uid: Note(latest["reason"], latest.get("message", ""), warning=True)}
 
-    async def _read_pod(self, pod: Pod, processes: int) -> list[Reading]:
+    async def _ask(self, pod: Pod, processes: int) -> tuple[list[Reading], bool]:
+        """The readings of a pod's processes, and whether any timed out."""
+        readings, timed_out = [], False
         async with self._turns:
-            answers = [await self._read(pod.ip or "", METRICS_PORT + rank) for rank in range(processes)]
-        return [reading for reading in answers if reading]
+            for rank in range(processes):
+                try:
+                    readings.append(await self._read(pod.ip or "", METRICS_PORT + rank))
+                except TimeoutError:
+                    timed_out = True
+                except (aiohttp.ClientError, ValueError):
+                    continue
+        return readings, timed_out
 
-    async def _read(self, host: str, port: int) -> Reading | None:
+    async def _read(self, host: str, port: int) -> Reading:
         """A user's code answers, so the answer is bounded, checked, and cannot send the operator on."""
         url = URL.build(scheme="http", host=host, port=port, path=STATUS_PATH)
-        try:
-            async with self._http.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
-                try:
-                    await response.content.readexactly(LONGEST_ANSWER)
-                except asyncio.IncompleteReadError as whole:
-                    return _READING.validate_json(whole.partial)
-        except (aiohttp.ClientError, TimeoutError, ValidationError):
-            pass
-        return None
+        async with self._http.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
+            try:
+                await response.content.readexactly(LONGEST_ANSWER)
+            except asyncio.IncompleteReadError as whole:
+                return _READING.validate_json(whole.partial)
+        raise ValueError("the answer is too long")

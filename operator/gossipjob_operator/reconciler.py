@@ -120,6 +120,7 @@ class Reconciler:
         world = World(
             pods=self._pods(),
             readings=self._poller.readings,
+            frozen_since=self._poller.frozen_since,
             warnings=self._poller.warnings,
             access_modes=self._access_modes,
             refusal=self._refusal,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from gossipjob.contract import Reading
 from gossipjob_operator.pod import Pod
@@ -13,6 +14,8 @@ class World:
     pods: Sequence[Pod] = ()
     readings: Mapping[str, Sequence[Reading]] = field(default_factory=dict)
     """From the latest poll, by pod uid: one for each of its processes that answered."""
+    frozen_since: Mapping[str, datetime] = field(default_factory=dict)
+    """By pod uid: since when one of its processes has held its port open and not answered."""
     warnings: Mapping[str, Note] = field(default_factory=dict)
     """By pod uid: the kubelet's latest complaint about a pod that has not started."""
     access_modes: Sequence[str] | None = None

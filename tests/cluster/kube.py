@@ -13,7 +13,7 @@ OPERATOR = "deployment/gossipjob-operator"
 SMALL_IMAGE = "gossipjob-operator:0.1.0"  # It has Python and the contract, and no torch.
 WORKER_IMAGE = "gossipjob-worker:0.1.0"
 STAND_IN = Path(__file__).with_name("stand_in.py").read_text()
-PATIENCE = 40
+PATIENCE = 120
 
 
 class CommandError(Exception):

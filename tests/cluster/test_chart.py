@@ -70,9 +70,9 @@ def test_the_operator_catches_up_and_deletion_does_not_need_it(new_namespace, op
     with operator_down():
         ns.tell("job-0-0", "exit/1")
         ns.kubectl("delete", "pod", "job-1-0")
-        ns.kubectl("delete", "gossipjob", "deleted", "--cascade=foreground")
+        ns.kubectl("delete", "gossipjob", "deleted")
         kubectl("delete", "namespace", doomed.name)
-        assert not deleted.pods()
+        eventually(lambda: not deleted.pods())
         assert ns.get("persistentvolumeclaim", "models")["status"]["phase"] == "Bound"
 
     job.until_live("job-0-1", "job-1-0", "job-2-0")

@@ -1,15 +1,19 @@
-"""The API server goes away. This needs the cluster of cluster.sh, and runs on its node."""
+"""The API server goes away. This needs the cluster of cluster.sh, and runs on its node.
+
+Keep this file last by name: the scheduler and the kubelet take a minute to come back after it.
+"""
 
 import time
 import urllib.request
 
-from tests.cluster.kube import ROOT, crashes, run
+from gossipjob_operator.controller import RESYNC_SECONDS
+from tests.cluster.kube import ROOT, crashes, eventually, run
 
 CLUSTER = ROOT / "tests/cluster/cluster.sh"
 OUTAGE_SECONDS = 120
 
 
-def test_two_minutes_without_the_api_server(ns, system):
+def test_two_minutes_without_the_api_server(ns):
     job = ns.submit(workers=3)
     job.until(workers="3/3")
     before, crasher = job.live(), job.pods()["job-0-0"]["status"]["podIP"]
@@ -23,12 +27,15 @@ def test_two_minutes_without_the_api_server(ns, system):
     # Before the watches are back, so that only a list can show it.
     ns.kubectl("delete", "pod", "job-1-0", "--force")
 
-    job.until(lambda status: crashes(status) == {0: 1}, workers="3/3", seconds=240)
-    after = job.live()
-    assert sorted(name.split("-")[1] for name in after) == ["0", "1", "2"]
-    assert after["job-2-0"] == before["job-2-0"]
+    job.until(lambda status: crashes(status) == {0: 1}, active=3)
+    eventually(lambda: sorted(name.split("-")[1] for name in job.live()) == ["0", "1", "2"])
+    assert job.live()["job-2-0"] == before["job-2-0"]
 
-    # An evicted stand-in is gone in a moment: only a live watch sees it go, and says why.
-    ns.evict("job-2-0")
-    assert "job-2-0" in job.until_event("Disrupted")
-    assert crashes(job.until(workers="3/3")) == {0: 1}
+    # The periodic list could stand in for a dead watch in one of these rounds, but not in both.
+    for index in (1, 2):
+        job.change(backoffLimit=10 + index)
+        job.until(seconds=RESYNC_SECONDS / 4)
+        (victim,) = (name for name in job.live() if name.startswith(f"job-{index}-"))
+        ns.kubectl("delete", "pod", victim, "--wait=false")
+        eventually(lambda: len(job.live()) == 3, seconds=RESYNC_SECONDS / 4)
+    assert crashes(job.status()) == {0: 1}

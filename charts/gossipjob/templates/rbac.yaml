@@ -22,8 +22,6 @@ rules:
   # delete is for ttlSecondsAfterFinished.
   - {apiGroups: [gossipjob.dev], resources: [gossipjobs], verbs: [list, watch, delete]}
   - {apiGroups: [gossipjob.dev], resources: [gossipjobs/status], verbs: [patch]}
-  # For blockOwnerDeletion in owner references. The operator sets no finalizer.
-  - {apiGroups: [gossipjob.dev], resources: [gossipjobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [services], verbs: [list, watch, create]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create]}
