@@ -71,13 +71,13 @@ class Checkpoints:
         try:
             with self._output.explaining("save a checkpoint to"):
                 self._output.save(f"{FOLDER}/{ledger.work:012d}-{ledger.lineage}.safetensors", snapshot)
+                self.saw_model = self._output.exists(MODEL)
             self._safe_at = self._begun_at
             with self._output.explaining("thin the checkpoints in"):
                 own = {work: name for work, lineage, name in self._stored() if lineage == ledger.lineage}
                 for work in own.keys() - keep(own):
                     self._output.remove(own[work])
                 self._output.sweep()
-                self.saw_model = self._output.exists(MODEL)
         except GossipError as error:
             self.failures += 1
             log.warning("%s; training goes on", error)

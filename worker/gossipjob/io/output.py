@@ -87,8 +87,10 @@ class Output:
 
         try:
             self._put(name, write, exclusive=True)
-        except FileExistsError:
-            return False
+        except OSError:  # which kind means "it exists" differs from one store to the next
+            if self.exists(name):
+                return False
+            raise
         return True
 
     def load(self, name: str) -> Snapshot:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test test-gpu test-system test-cluster lint
+
+demo: .venv/.package  ## Train a small GPT with 4 workers
+	$(BIN)/gossipjob run --workers 4 -m gossipjob.examples.gpt
+
+test: .venv/.tools  ## All that needs no root
+	$(BIN)/pytest
+
+test-gpu: .venv/.tools  ## The tests that skip without CUDA
+	$(BIN)/pytest -m gpu
+
+test-system: .venv/.tools  ## Partitions, slow links, S3, a full disk and installing; needs root, iproute2 and weed
+	$(BIN)/pytest tests/system
+
+test-cluster: .venv/.tools  ## On a real Kubernetes; see docs/kubernetes.md
+	tests/cluster/run
+
+lint: .venv/.tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.package: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) .
+	@touch $@
+
+.venv/.tools: .venv/.package
+	$(INSTALL) '.[dev,operator,report,s3]'
+	@touch $@
