@@ -92,7 +92,9 @@ def _ending(metadata: Json, status: Json, exited: Json | None) -> Ending | None:
         return Ending(Outcome.DISRUPTED, "Disrupted", f"was disrupted ({target.get('reason')})")
     if "deletionTimestamp" in metadata:
         return Ending(Outcome.DISRUPTED, "Deleted", "was deleted")
-    if status.get("reason") in TAKEN_AWAY:
+    # A node under pressure turns new pods away as "Evicted" too. Replacing those at once would spin.
+    turned_away = status.get("reason") == "Evicted" and not status.get("containerStatuses")
+    if status.get("reason") in TAKEN_AWAY and not turned_away:
         return Ending(Outcome.DISRUPTED, "Disrupted", f"was ended by its node: {status.get('message')}")
     if exited:
         return _exit(exited)

@@ -26,7 +26,7 @@ from gossipjob_operator.events import post_events
 from gossipjob_operator.job import Job
 from gossipjob_operator.pod import STOP_DEADLINE, Pod
 from gossipjob_operator.poller import Poller
-from gossipjob_operator.resource import UID_LABEL, Json
+from gossipjob_operator.resource import Json
 from gossipjob_operator.status import Is, Note, Slot, State
 from gossipjob_operator.worker_pod import worker_pod
 from gossipjob_operator.world import World
@@ -88,7 +88,7 @@ class Reconciler:
             self.changed.set()
 
     async def _reconcile(self) -> float | None:
-        """One pass. Returns the seconds until the next, if only a change should cause none sooner."""
+        """One pass. Returns the seconds until the next is due, or None if that takes a change."""
         job = self._job()
         await self._find_claim(job)
         plan = self._decide(job)
@@ -190,7 +190,7 @@ class Reconciler:
             return
         name = job.pod_name(slot)
         holder = await self._client.get(PODS.path(self._key.namespace, name))
-        if not holder or holder["metadata"].get("labels", {}).get(UID_LABEL) != self.uid:
+        if not holder or not job.labels.items() <= holder["metadata"].get("labels", {}).items():
             raise Refused(diagnosis.refusal(PODS.name, 409, f"{name} exists, and is not this job's"))
         self._remember(PODS, holder)
 

@@ -22,7 +22,7 @@ gpt.main()
 
 
 def assert_a_good_model(ns, workers, steps, loss):
-    """In nats a byte, an untrained model has 5.5, and one that knows only how common each byte is has 3."""
+    """In nats a byte, an untrained model has 5.5, and one that knows only how common each byte is, 3.3."""
     summary = ns.read_claim("models", EVALUATE)
     print(summary)
     assert summary["measured"] < loss
@@ -41,6 +41,26 @@ def test_the_example_with_its_own_script_trains(ns):
     ns.kubectl("apply", "-f", ROOT / "examples/own-script.yaml")
     assert "lastCrash" not in Job(ns, "own-script").until(state="Complete", seconds=300)
     assert float(ns.kubectl("logs", "own-script-0-0").split("final error:")[1].split()[0]) < 0.01
+
+
+def test_each_gpus_process_is_a_peer(ns):
+    ns.claim("models")
+    command = ["python", "-m", "gossipjob.examples.gpt", "--steps", "20"]
+    job = ns.submit(
+        "gpt", image=WORKER_IMAGE, command=command, gpusPerWorker=2, output={"claimName": "models"}
+    )
+    assert "lastCrash" not in job.until(state="Complete")
+    log = ns.kubectl("logs", "gpt-0-0")
+    assert (log.count("finished at step 20"), log.count("validation loss")) == (2, 1)
+
+
+def test_the_workers_image_has_the_drivers_for_s3_and_gcs(ns):
+    code = "import fsspec; print(*(fsspec.get_filesystem_class(each).__module__ for each in ('s3', 'gs')))"
+    ns.submit(image=WORKER_IMAGE, command=["python", "-c", code], backoffLimit=0).until(state="Complete")
+    assert [module.split(".")[0] for module in ns.kubectl("logs", "job-0-0").split()[-2:]] == [
+        "s3fs",
+        "gcsfs",
+    ]
 
 
 def test_training_survives_all_that_a_cluster_does_to_it(ns, operator_down):

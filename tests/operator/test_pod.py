@@ -44,6 +44,8 @@ BAD_INIT = {"name": "fetch", "state": {"terminated": {"exitCode": 2, "message": 
             Outcome.DISRUPTED,
             "low on disk",
         ),
+        (body({"phase": "Failed", "reason": "Evicted", "message": "full"}), Outcome.CRASHED, "rejected"),
+        (body({"phase": "Failed", "reason": "NodeShutdown"}), Outcome.DISRUPTED, "ended by its node"),
         (body({"phase": "Failed", "message": "no healthy GPU"}), Outcome.CRASHED, "no healthy GPU"),
         (body({"phase": "Failed", "initContainerStatuses": [BAD_INIT]}), Outcome.CRASHED, "no such bucket"),
     ],
