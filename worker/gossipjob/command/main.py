@@ -69,6 +69,20 @@ def run(
     raise typer.Exit(job.run(chaos=chaos))
 
 
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out of a job, running or ended.")],
+    to: Annotated[
+        Path | None, typer.Option(help="A .png, .svg or .pdf file.", show_default="DIR/report.png")
+    ] = None,
+) -> None:
+    """Draw a job's loss, grad norm, overflows and throughput, with its kills and joins."""
+    from gossipjob.command.report import write_report  # it needs an extra, and `run` must not
+
+    write_report(folder, to := to or folder / "report.png")
+    print(f"The report is in {to}")
+
+
 def main() -> None:
     try:
         sys.exit(app(prog_name="gossipjob", standalone_mode=False))
