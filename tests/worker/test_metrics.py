@@ -1,11 +1,16 @@
+import re
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
+from prometheus_client import generate_latest
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gossipjob import Gossip, Trainer
 from gossipjob.command.job import free_ports
+from tests.monitoring import documented, served
 from tests.worker.job import Worker, eventually
 
 
@@ -89,3 +94,62 @@ def test_peers_show_their_health_and_an_overflow_stays_with_its_worker(job):
     assert workers[0].metric("gossip_peer_up", peer="2") == [0]
     job.start(2, 3).takes_steps()
     eventually(lambda: workers[0].metric("gossip_peer_up") == [1, 1])
+
+
+def report_a_value(gossip, **_):
+    gossip.report(answer=42)
+
+
+def test_the_docs_list_what_a_worker_serves(job):
+    worker, _ = job.start_all(2, on_entry=report_a_value)
+    worker.takes_steps()
+    eventually(lambda: worker.metric("gossip_consensus_distance_ratio"))
+    # With no GPU it has no sample, and so no label.
+    expected = documented("gossip_") | {"gossip_gpu_memory_bytes": ("gauge", "")}
+    page = worker.get("/metrics")
+    assert served(page, "gossip_") == expected
+    assert all('worker="0"' in line for line in page.splitlines() if not line.startswith("#"))
+
+
+def test_series_stay_bounded_while_peers_come_and_go(job):
+    stayer = job.start(0, 2, env={"TIMEOUT": 3})
+    stayer.takes_steps()
+    for index in map(str, range(100, 110)):
+        visitor = job.start(1, 2, env={"INDEX": index, "TIMEOUT": 3})
+        eventually(lambda peer=index: stayer.metric("gossip_peer_sent_bytes_total", peer=peer))
+        visitor.signal(signal.SIGKILL)
+        visitor.exit_code()
+        eventually(lambda: stayer.metric("gossip_members") == [1])
+    eventually(lambda: not stayer.metric("gossip_peer_sent_bytes_total"))
+    assert set(re.findall(r'peer="(\d+)"', stayer.get("/metrics"))) == set(map(str, range(102, 110)))
+
+
+@contextmanager
+def after_a_step(device):
+    model, scaler = torch.nn.Linear(2, 1).to(device), torch.amp.GradScaler(device, 16.0)
+    optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.01))
+    options = {"precision": "fp16", "scaler": scaler, "device": device}
+    with Trainer(model, optimizer, lambda model, x: model(x).sum(), steps=10, **options) as trainer:
+        trainer.train_step(INPUTS[:1])
+        trainer.gossip.report(tensor=torch.ones((), device=device))
+        yield trainer.gossip
+
+
+def test_a_scrape_runs_no_tensor_operation():
+    class Forbid(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, *_):
+            raise AssertionError(operation)
+
+    with after_a_step("cpu") as gossip, Forbid():  # It holds in this thread only, so not through the port.
+        page = generate_latest(gossip._telemetry).decode()
+    assert 'gossip_reported{name="tensor",worker="0"} 1.0' in page
+
+
+@pytest.mark.gpu
+def test_a_scrape_tells_the_gpus_memory_and_does_not_sync(scraped):
+    with after_a_step("cuda"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert scraped.metric("gossip_gpu_memory_bytes", kind="allocated")[0] > 0
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 
 import torch
-from prometheus_client import Metric
+from prometheus_client import Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -23,6 +24,7 @@ class Telemetry(Collector):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._began: tuple[float, float] | None = None
+        self._process = ProcessCollector(registry=None)
 
     def begin(self) -> None:
         """The moment from which the job's speed is reckoned."""
@@ -50,9 +52,12 @@ class Telemetry(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._learning()
-        yield from self._peers()
-        yield from self._running()
+        # Only the process knows its index, as a pod may hold several. The `peer` label names the same.
+        index = {"worker": str(self._worker.mesh.me.index)}
+        for family in chain(self._learning(), self._peers(), self._running(), self._process.collect()):
+            kept = (sample for sample in family.samples if not sample.name.endswith("_created"))
+            family.samples = [sample._replace(labels=sample.labels | index) for sample in kept]
+            yield family
 
     def _learning(self) -> Iterator[Metric]:
         vitals, ledger = self._worker.vitals, self._worker.ledger
@@ -110,7 +115,6 @@ class Telemetry(Collector):
 
     def _running(self) -> Iterator[Metric]:
         worker, me = self._worker, self._worker.mesh.me
-        yield _metric("worker_info", "Always 1; gives the worker's index.", {str(me.index): 1}, "index")
         yield _metric("starting_workers", "The job's starting size.", worker.ledger.workers)
         yield _metric(
             "phase", "1 for the worker's phase.", {each: each == me.phase for each in Phase}, "phase"

@@ -1,0 +1,22 @@
+"""Writes each dashboard into the chart, as JSON."""
+
+from pathlib import Path
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+
+from dashboards.all_jobs import all_jobs
+from dashboards.one_job import one_job
+
+FOLDER = Path(__file__).parents[1] / "charts/gossipjob/monitoring/dashboards"
+
+
+def render() -> dict[str, str]:
+    """Each file's text, by name."""
+    encoder = JSONEncoder(sort_keys=True, indent=2)
+    built = [all_jobs().build(), one_job().build()]
+    return {f"{each.uid}.json": encoder.encode(each) + "\n" for each in built}
+
+
+if __name__ == "__main__":
+    for name, text in render().items():
+        (FOLDER / name).write_text(text)
