@@ -31,19 +31,27 @@ def train(out, *, stop_at=None, steps=12, width=3, rate=0.1, optimizer=torch.opt
     stages = [lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [2, 5])]
     scheduler = lr_scheduler.SequentialLR(optimizer, stages, [3])
     average, trained = nn.Linear(4, 4), []
-    state = {"average": average, "count": 0}
+    state = {"average": average, "count": 0, "nested": {"sums": [total := torch.zeros(())]}}
+    scheduler.settings = object()
     with (
         suppress(KeyboardInterrupt),
         Gossip(model, optimizer, steps=steps, scheduler=scheduler, state=state, out=out) as job,
     ):
         for batch in job.batches(DATA, 4):
             trained.append(
-                (job.job_step, optimizer.param_groups[0]["lr"], state["count"], average.bias[0].item())
+                (
+                    job.job_step,
+                    optimizer.param_groups[0]["lr"],
+                    state["count"],
+                    average.bias[0].item(),
+                    total.item(),
+                )
             )
             model(batch).sin().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
             state["count"] += 1
+            total += 2
             average.bias.data += 1
             job.step()
             if job.job_step == stop_at:

@@ -161,6 +161,13 @@ def test_chaos_kills_and_freezes_and_the_job_holds(start):
     assert Path("out/model.safetensors").exists()
 
 
+def test_a_progress_bar_is_one_line_and_a_warning_explains_no_exit_code():
+    Path("script.py").write_text(r"import sys; print('1%\r2%\r3%', file=sys.stderr); sys.exit(3)")
+    first, second = run("--workers=1", "script.py").stderr.splitlines()
+    assert first == "3%"
+    assert "exited with code 3" in second
+
+
 def test_an_exception_is_shown_once_with_its_traceback():
     Path("script.py").write_text(SCRIPT)
     result = run("--workers", "3", "script.py", "raise")

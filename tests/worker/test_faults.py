@@ -13,7 +13,12 @@ from gossipjob.contract import EXIT_TERMINATED, Phase
 from gossipjob.io import output, pipe, wire
 from tests.worker import scripts
 from tests.worker.job import eventually
-from tests.worker.test_job import assert_equal, note_samples, seen_samples
+from tests.worker.test_job import (
+    assert_epochs_are_whole_with_few_repeats,
+    assert_equal,
+    note_samples,
+    seen_batches,
+)
 
 QUICK = {"TIMEOUT": 2}
 
@@ -187,10 +192,14 @@ def test_the_job_finishes_whoever_dies_in_mid_finish(job, target, name):
 
 def test_a_late_worker_trains_nothing_and_another_run_is_refused(job):
     assert [each.exit_code() for each in job.start_all(2, steps=30, env={"RUN": "a"})] == [0, 0]
-    model = job.model()
+    model, summary = job.model(), job.summary()
+    assert (
+        job.start(int(summary["leader_1"]), 2, steps=30, env={"RUN": "a"}).exit_code() == 0
+    )  # the old leader's index
+    assert job.summary() == summary
     assert job.start(2, 2, steps=30, on_step=note_samples, env={"RUN": "a"}).exit_code() == 0
     assert_equal(job.saved("last-2"), model)
-    assert not seen_samples(job)
+    assert not seen_batches(job)
 
     rerun = job.start(0, 2, steps=30, env={"RUN": "b"})
     assert rerun.exit_code() == 1
@@ -240,17 +249,20 @@ def newer():
 
 def poison(gossip, model, **_):
     if (flag := Path(f"poison-{gossip.index}")).exists():
+        name = flag.read_text()
         flag.unlink()
-        model[0].weight.data[0, 0] = torch.inf
+        model.state_dict()[name].view(-1)[0] = torch.inf
 
 
-def test_a_diverged_worker_takes_a_peers_state_and_infects_nobody(job):
-    workers = job.start_all(3, on_step=poison)
+@pytest.mark.parametrize("name", ["0.weight", "1.running_var"])
+def test_a_diverged_worker_takes_a_peers_state_and_infects_nobody(job, name):
+    workers = job.start_all(3, on_step=poison, env={"CHECKPOINT_SECONDS": 1})
     workers[1].takes_steps(100)
-    (job.folder / "poison-1").touch()
-    eventually(lambda: workers[1].metric("gossip_divergences_total") == [1])
-    workers[1].takes_steps(100)
-    assert [worker.metric("gossip_divergences_total") for worker in workers] == [[0], [1], [0]]
+    (job.folder / "ready").write_text(name)
+    (job.folder / "ready").rename(job.folder / "poison-0")
+    eventually(lambda: workers[0].metric("gossip_divergences_total") == [1])
+    workers[0].takes_steps(100)
+    assert [worker.metric("gossip_divergences_total") for worker in workers] == [[1], [0], [0]]
     ends_well(job, workers)
 
 
@@ -319,6 +331,48 @@ def test_an_epoch_skips_no_sample_through_a_kill_and_a_join(job):
     workers[1].takes_steps(40)
     workers[0] = job.start(0, 3, **options)
     assert [worker.exit_code() for worker in workers] == [0] * 3
-    seen = seen_samples(job)
-    assert len(seen) == scripts.SAMPLES
-    assert 8 <= min(seen.values()) <= max(seen.values()) <= 12  # about ten epochs
+    assert_epochs_are_whole_with_few_repeats(job, epochs=7)
+
+
+def test_others_save_checkpoints_while_the_leader_evaluates(job):
+    job.start_all(2, on_step=evaluate_at_length, env={"CHECKPOINT_SECONDS": 0.5})
+    eventually((job.folder / "evaluating").exists)
+    eventually(lambda: job.checkpoints() and int(job.checkpoints()[-1].name[:12]) > 500)
+
+
+@pytest.mark.parametrize("interval", [0.2, 600], ids=["at its next save", "at the finish"])
+def test_a_stale_survivor_yields_to_a_better_checkpoint(job, interval):
+    stale = job.start(0, 2, env=QUICK | {"CHECKPOINT_SECONDS": interval})
+    runner = job.start(1, 2, env=QUICK | {"CHECKPOINT_SECONDS": 0.2})
+    stale.takes_steps(5)
+    stale.signal(signal.SIGSTOP)
+    goal = 2 * runner.reading().job_step + 1000
+    eventually(lambda: job.checkpoints() and int(job.checkpoints()[-1].name[:12]) > goal)
+    runner.signal(signal.SIGKILL)
+    runner.exit_code()
+    if interval == 600:
+        job.end_loops()
+    stale.signal(signal.SIGCONT)
+    eventually(lambda: "took the checkpoint" in stale.log.read_text())
+    ends_well(job, [stale])
+    assert job.summary()["worker_steps"] > goal
+
+
+def slow_to_unwind(**options):
+    os.setsid()
+    try:
+        scripts.regression(**options)
+    finally:
+        eventually(Path("unwound").exists)
+
+
+def test_sigterm_to_one_process_group_after_another_still_saves(job):
+    workers = job.start_all(2, script=slow_to_unwind, loader={"num_workers": 1})
+    for worker in workers:
+        worker.takes_steps(30)
+        position = worker.reading().job_step
+        os.killpg(worker.process.pid, signal.SIGTERM)
+        eventually(lambda worker=worker: "left at step" in worker.log.read_text())
+    assert int(job.checkpoints()[-1].name[:12]) // 2 >= position
+    (job.folder / "unwound").touch()
+    assert [worker.exit_code() for worker in workers] == [EXIT_TERMINATED] * 2

@@ -1,7 +1,10 @@
 """`Gossip` around a script's own loop, as a job of one worker in this process."""
 
 import json
+import multiprocessing
+import signal
 import sys
+import time
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -92,8 +95,16 @@ def test_parameters_that_would_go_unmixed_are_refused():
 
     model, optimizer = linear()
     model.bias.requires_grad_(False)
-    with pytest.raises(GossipError, match="bias was replaced or unfrozen"), Gossip(model, optimizer, steps=1):
+    with (
+        pytest.raises(GossipError, match="bias was replaced or unfrozen"),
+        Gossip(model, optimizer, steps=1) as gossip,
+    ):
         model.bias.requires_grad_(True)
+        gossip.step()
+
+    model.weight = nn.Parameter(torch.ones(4, 4)[:, :2])
+    with pytest.raises(GossipError, match="weight is a slice"):
+        Gossip(model, torch.optim.SGD(model.parameters()), steps=1)
 
 
 def test_state_that_cannot_be_saved_is_refused_before_training():
@@ -121,6 +132,28 @@ def test_a_new_call_goes_on_where_the_last_left_off():
                 seen[batch.item()] += 1
                 gossip.step()
     assert seen == Counter(range(6))
+
+
+@pytest.mark.parametrize("kind", [list, set])
+def test_two_datasets_of_one_size_are_each_read_whole(kind):
+    with Gossip(*linear(), steps=4) as gossip:
+        seen = []
+        for pair in zip(gossip.batches(kind(range(4))), gossip.batches(kind(range(4, 8))), strict=False):
+            seen += map(int, pair)
+            gossip.step()
+    assert sorted(seen) == list(range(8))
+
+
+def test_a_forked_child_still_dies_of_sigterm():
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    with Gossip(*linear(), steps=1):
+        child = context.Process(target=lambda: (started.set(), time.sleep(60)))
+        child.start()
+        started.wait()
+        child.terminate()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
 
 
 def test_a_stream_cycles_and_a_generator_ends_the_loop():

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -65,23 +66,37 @@ def test_pairs_stay_close_while_they_step_and_the_final_model_is_their_exact_mea
     assert job.model()["weight"].mean().item() == pytest.approx(mean, rel=0.02)
 
 
+def test_push_sum_workers_stay_close_while_they_step(job):
+    workers = job.start_all(3, script=drift, steps=300, pause=0.005, rule="push-sum", env={"TIMEOUT": 60})
+    assert [worker.exit_code() for worker in workers] == [0] * 3
+    assert all(
+        (job.saved(f"own-{index}")["weight"] - job.model()["weight"]).abs().mean() < 75 for index in range(3)
+    )
+
+
 def note_samples(gossip, samples, **_):
     with Path(f"samples-{gossip.index}").open("a") as file:
         print(*samples.tolist(), file=file)
 
 
-def seen_samples(job):
-    return Counter(int(word) for file in job.folder.glob("samples-*") for word in file.read_text().split())
+def seen_batches(job):
+    return Counter(line for file in job.folder.glob("samples-*") for line in file.read_text().splitlines())
+
+
+def assert_epochs_are_whole_with_few_repeats(job, epochs):
+    model = torch.nn.Linear(1, 1)
+    with gossipjob.Gossip(model, torch.optim.SGD(model.parameters()), steps=1) as alone:
+        batches = islice(alone.batches(range(scripts.SAMPLES), 8), epochs * scripts.SAMPLES // 8)
+        expected = {" ".join(map(str, batch.tolist())) for batch in batches}
+    seen = seen_batches(job)
+    assert not expected - seen.keys()
+    assert 1 - len(seen) / seen.total() < 0.02
 
 
 def test_workers_seeded_alike_share_each_epoch_out(job):
     workers = job.start_all(4, steps=250, seed=0, pause=0.02, on_step=note_samples)
     assert [worker.exit_code() for worker in workers] == [0] * 4
-    seen = seen_samples(job)
-    assert len(seen) == scripts.SAMPLES
-    assert 8 <= min(seen.values()) <= max(seen.values()) <= 12  # ten epochs
-    firsts = {(job.folder / f"samples-{index}").read_text().splitlines()[0] for index in range(4)}
-    assert len(firsts) == 4
+    assert_epochs_are_whole_with_few_repeats(job, epochs=6)
 
 
 def own_loop(private_generator):

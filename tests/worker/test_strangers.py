@@ -4,10 +4,12 @@ import json
 import random
 import socket
 import struct
+import time
 from contextlib import ExitStack, suppress
 
 import pytest
 
+from gossipjob.io.pipe import Pipe
 from gossipjob.io.wire import RefusedError, Wire
 from tests.worker.job import eventually, listeners
 
@@ -67,22 +69,80 @@ def test_without_the_secret_a_stranger_learns_nothing(workers):
     assert workers[0].reading().members == 2
 
 
-def test_malformed_frames_after_the_proof_do_no_harm(job, workers):
-    generator = random.Random(0)
-    odd = [None, -1, 1e999, "", "x" * 999, [], [[]], {}, {"id": 1}, [{"id": "x"}], [None], "state", "edge"]
-    # The job looks for more workers at this port, and so shows what a well-formed hello holds.
+ODD = [
+    None,
+    -1,
+    0,
+    1e999,
+    2**70,
+    "",
+    "x" * 999,
+    [],
+    [[]],
+    {},
+    {"id": 1},
+    [{"id": "x"}],
+    [None],
+    "state",
+    "edge",
+]
+
+
+def mutated(frame, generator):
+    """A copy in which one value, at any depth, is odd."""
+    key = generator.choice(list(frame))
+    deeper = isinstance(frame[key], dict) and frame[key] and generator.random() < 0.8
+    return frame | {key: mutated(frame[key], generator) if deeper else generator.choice(ODD)}
+
+
+def overhear_a_hello(job):
+    """The job looks for more workers at its spare ports, and so shows what a well-formed hello holds."""
     with socket.create_server(("127.0.0.1", job.ports[3])) as seat:
         seat.settimeout(60)
         with seat.accept()[0] as connection:
-            proper = Wire(connection, "the secret", 10, dialled=False).receive()
+            return Wire(connection, "the secret", 10, dialled=False).receive()
+
+
+def test_malformed_hellos_after_the_proof_do_no_harm(job, workers):
+    generator, hello = random.Random(0), overhear_a_hello(job) | {"id": "stranger"}
     frames = [b"", b"[]", b"{", b"\xff", b"[" * 10**5, b"{}"]
-    for _ in range(200):
-        hello = proper | {"id": "stranger", generator.choice(list(proper)): generator.choice(odd)}
-        frames.append(json.dumps(hello).encode())
+    frames += [json.dumps(mutated(hello, generator)).encode() for _ in range(200)]
     for body in [*(struct.pack("!I", len(frame)) + frame for frame in frames), b"\xff\xff\xff\xff"]:
         with connect(workers[0].port) as connection:
             Wire(connection, "the secret", 10, dialled=True)
             connection.sendall(body)
+    assert_unharmed(job, workers)
+
+
+def test_malformed_frames_on_an_edge_break_that_edge_alone(job, workers):
+    generator, hello = random.Random(0), overhear_a_hello(job)
+    with connect(workers[0].port) as connection:
+        wire = Wire(connection, "the secret", 10, dialled=True)
+        wire.send(hello | {"want": "weights", "digest": None})
+        while "header" not in (frame := wire.receive()):
+            pass
+    terms = {"number": 0, "start": 0, "stop": 2, "bits": 0, "share": 0.5, "reach": 1, "pace": 1}
+    proper = {"members": [], "ledger": frame["header"]["ledger"], "clock": 0, "echo": 0, "terms": terms}
+    opened = 0
+    for number in range(120):
+        me = {
+            "id": "0",
+            "index": 7,
+            "address": f"127.0.0.1:{job.ports[7]}",
+            "phase": "waiting",
+            "version": 2 * number,
+        }
+        with connect(workers[0].port) as connection, suppress(OSError, RuntimeError):
+            wire = Wire(connection, "the secret", 10, dialled=True)
+            wire.send(hello | {"want": "edge", "id": "0", "members": [me]})
+            wire.receive()
+            pipe = Pipe(wire, 10)
+            opened += 1
+            wire.send(mutated(proper, generator) if number else proper)
+            time.sleep(0.02)  # for a step to act on it
+            del pipe
+    assert opened > 60
+    assert workers[0].metric("gossip_peer_failures_total", reason="protocol")[0] > 10
     assert_unharmed(job, workers)
 
 

@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import lru_cache
+from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -54,39 +56,67 @@ class Feed:
         return given
 
 
-def load(
-    dataset: Any,
-    feeds: Callable[[str], Feed],
-    batch_size: int | None,
-    shuffle: bool,
-    seed: int,
-    **options: Any,
-) -> Iterator[Any]:
-    if unusable := options.keys() & {"sampler", "batch_sampler", "in_order"}:
-        raise GossipError(f"gossip.batches decides the order, so it takes no `{min(unusable)}`.")
-    if isinstance(dataset, DataLoader):
-        raise GossipError("gossip.batches takes the dataset and the DataLoader's options, not a DataLoader.")
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-        loader = DataLoader(_as_stream(dataset), batch_size=batch_size, **options)
-        return _from_stream(loader, feeds(f"stream/{batch_size}"))
-    if not isinstance(dataset, Sized) or not isinstance(batch_size, int) or batch_size < 1:
-        raise GossipError(f"gossip.batches needs a dataset with a length and a batch_size, not {batch_size}.")
-    size, drop_last = len(dataset), options.pop("drop_last", False)
-    batches = size // batch_size if drop_last else -(-size // batch_size)
-    if not batches:
-        raise GossipError(f"the dataset has {size} samples, too few for a batch of {batch_size}.")
+class Feeds:
+    """Every dataset that the script draws from, under keys that are the same on all workers."""
 
-    @lru_cache(maxsize=2)
-    def order(epoch: int) -> Tensor:
-        generator = torch.Generator().manual_seed(seed * 1_000_003 + epoch)
-        return torch.randperm(size, generator=generator, device="cpu")
+    def __init__(self, worker: Worker) -> None:
+        self.by_key: dict[str, Feed] = {}
+        self._worker = worker
+        self._readers: WeakValueDictionary[str, Iterator[Any]] = WeakValueDictionary()
+        self._datasets: dict[str, object] = {}
 
-    def samples(number: int) -> list[int]:
-        epoch, batch = divmod(number, batches)
-        span = slice(batch * batch_size, (batch + 1) * batch_size)
-        return order(epoch)[span].tolist() if shuffle else list(range(size)[span])
+    def load(
+        self, dataset: Any, batch_size: int | None, shuffle: bool, seed: int, **options: Any
+    ) -> Iterator[Any]:
+        if unusable := options.keys() & {"sampler", "batch_sampler", "in_order"}:
+            raise GossipError(f"gossip.batches decides the order, so it takes no `{min(unusable)}`.")
+        if isinstance(dataset, DataLoader):
+            raise GossipError("gossip.batches takes the dataset and the loader's options, not a DataLoader.")
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            key = self._key(dataset, f"stream/{batch_size}")
+            reader = _from_stream(DataLoader(_as_stream(dataset), batch_size, **options), self.by_key[key])
+        elif isinstance(dataset, Sized) and isinstance(batch_size, int) and batch_size > 0:
+            order = _Order(
+                len(dataset), batch_size, options.pop("drop_last", False), seed if shuffle else None
+            )
+            key = self._key(dataset, order.name)
+            reader = _from_map(dataset, order.samples, self.by_key[key], options)
+        else:
+            raise GossipError(
+                f"gossip.batches needs a dataset with a length and a batch_size, not {batch_size}."
+            )
+        self._readers[key] = reader
+        return reader
 
-    return _from_map(dataset, samples, feeds(f"{size}/{batches}/{batch_size}/{shuffle and seed}"), options)
+    def _key(self, dataset: object, name: str) -> str:
+        """A new call goes on where the last of its kind left off, unless that still reads another dataset."""
+        keys = (f"{name}/{number}" for number in count())
+        key = next(key for key in keys if key not in self._readers or self._datasets[key] is dataset)
+        self._datasets[key] = dataset
+        self.by_key.setdefault(key, Feed(self._worker, key))
+        return key
+
+
+class _Order:
+    """Which samples each numbered batch holds. With no seed, they are in the dataset's order."""
+
+    def __init__(self, size: int, batch_size: int, drop_last: bool, seed: int | None) -> None:
+        self._size, self._batch_size, self._seed = size, batch_size, seed
+        self._batches = size // batch_size if drop_last else -(-size // batch_size)
+        if not self._batches:
+            raise GossipError(f"the dataset has {size} samples, too few for a batch of {batch_size}.")
+        self.name = f"{size}/{self._batches}/{batch_size}/{seed}"
+        self._permutation = lru_cache(maxsize=2)(self._permute)
+
+    def samples(self, number: int) -> list[int]:
+        epoch, batch = divmod(number, self._batches)
+        span = slice(batch * self._batch_size, (batch + 1) * self._batch_size)
+        if self._seed is None:
+            return list(range(self._size)[span])
+        return self._permutation(self._seed * 1_000_003 + epoch)[span].tolist()
+
+    def _permute(self, seed: int) -> Tensor:
+        return torch.randperm(self._size, generator=torch.Generator().manual_seed(seed), device="cpu")
 
 
 def _from_map(

@@ -16,7 +16,7 @@ from gossipjob.contract import EXIT_TERMINATED, MODEL, Phase
 from gossipjob.errors import GossipError
 from gossipjob.io.output import DamagedError
 from gossipjob.io.snapshot import Snapshot
-from gossipjob.joining import foreign, is_finished
+from gossipjob.joining import foreign, is_finished, take_better_checkpoint
 from gossipjob.rules.ledger import Ledger, Standing
 from gossipjob.worker import Worker
 
@@ -57,30 +57,33 @@ def take_final_model(worker: Worker) -> None:
     if ledger.lineage != worker.ledger.lineage and not same_run:
         _refuse(worker, f"{output.url} already holds a finished job")
     worker.replica.load_weights(final.tensors)
-    worker.ledger = worker.mesh.ledger = ledger
+    worker.ledger = worker.mesh.vouched = ledger
 
 
 def leave(worker: Worker) -> NoReturn:
-    """After SIGTERM: save, unless a peer is seen to step on, or another that is leaving will."""
-    started_as = worker.mesh.me.phase
+    """After SIGTERM: go when a peer is seen to step on, or else when the job's work is in a checkpoint."""
     worker.enter(Phase.LEAVING)
     deadline = time.monotonic() + worker.settings.timeout / 5
     # More than could come of the last steps of peers that have had the signal too.
-    proof = worker.ledger.work + 8 * len(worker.mesh.members())
-    while worker.others(Phase.STEPPING) and worker.ledger.work < proof and time.monotonic() < deadline:
+    work, margin = worker.ledger.work, 8 * len(worker.mesh.members())
+    while (
+        worker.others(Phase.STEPPING) and worker.ledger.work < work + margin and time.monotonic() < deadline
+    ):
         worker.gossip(None)
         worker.pause()
-    staying = worker.others(Phase.STEPPING) and worker.ledger.work >= proof
-    if not staying and worker.is_first(Phase.LEAVING):
-        save_now(worker)
-    log.info("left while %s, at step %d", started_as, worker.ledger.job_step)
+    if not worker.others(Phase.STEPPING) or worker.ledger.work < work + margin:
+        while not worker.is_first(Phase.LEAVING) and worker.checkpoints.most_work() < max(1, work - margin):
+            time.sleep(worker.settings.timeout / 50)
+        if worker.is_first(Phase.LEAVING):
+            save_now(worker)
+    worker.close()  # now, as the script may take long to unwind, and others may be waiting their turn
+    log.info("left at step %d", worker.ledger.job_step)
     raise SystemExit(EXIT_TERMINATED)
 
 
 def save_now(worker: Worker) -> None:
-    if worker.ledger.work and (snapshot := worker.snapshot("state")):
-        worker.checkpoints.save(snapshot)
-        worker.checkpoints.wait()
+    worker.checkpoint()
+    worker.checkpoints.wait()
 
 
 def _refuse(worker: Worker, cause: str) -> NoReturn:
@@ -90,24 +93,25 @@ def _refuse(worker: Worker, cause: str) -> NoReturn:
 
 
 def _wait_for_the_end(worker: Worker) -> None:
-    """Until nobody is stepping; or the budget is spent, and only those busy between two steps are."""
-    timeout = worker.settings.timeout
-    unspent_at = stepping_at = time.monotonic()
-    while True:
-        worker.gossip(None)
-        now, stepping = time.monotonic(), worker.others(Phase.STEPPING, Phase.JOINING)
-        if worker.ledger.spent:
-            if not stepping or now > unspent_at + timeout:
-                return
-        elif worker.terminated:
+    timeout, stepping_at = worker.settings.timeout, time.monotonic()
+    worker.gossip(None)
+    while not worker.ledger.spent and not worker.others(Phase.FINISHED):
+        if worker.terminated:
             leave(worker)
-        else:
-            unspent_at, stepping_at = now, now if stepping else stepping_at
-            # A worker that was wrongly given up for gone needs a moment to say so.
-            doubt = timeout / 2 if worker.mesh.lost else 0
-            if worker.others(Phase.FINISHED) or (not stepping and now >= stepping_at + doubt):
-                return
+        # A worker that was wrongly given up for gone needs a moment to say so.
+        doubt = timeout / 2 if worker.mesh.lost else 0
+        if worker.others(Phase.STEPPING, Phase.JOINING):
+            stepping_at = time.monotonic()
+        elif time.monotonic() >= stepping_at + doubt:
+            return
         worker.pause()
+        worker.gossip(None)
+
+    # The others will stop too, unless they are busy between two steps.
+    deadline = time.monotonic() + timeout
+    while worker.others(Phase.STEPPING, Phase.JOINING) and time.monotonic() < deadline:
+        worker.pause()
+        worker.gossip(None)
 
 
 def _agree_on_a_model(worker: Worker) -> bool:
@@ -121,8 +125,10 @@ def _agree_on_a_model(worker: Worker) -> bool:
                 worker.ledger = fetched[1]
                 _publish(worker, fetched[0])
                 return False
-        elif worker.is_first(Phase.WAITING) and (own := worker.snapshot("weights")):
-            return _publish(worker, _average(worker, own.state()))
+        elif worker.is_first(Phase.WAITING):
+            take_better_checkpoint(worker)
+            if own := worker.snapshot("weights"):
+                return _publish(worker, _average(worker, own.state()))
         worker.pause()
 
 

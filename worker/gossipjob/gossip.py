@@ -2,11 +2,12 @@
 
 import logging
 import math
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,7 +17,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gossipjob import batches, finishing, joining
+from gossipjob import finishing, joining
+from gossipjob.batches import Feeds
 from gossipjob.contract import Phase
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.io.http import serve_http
@@ -83,7 +85,6 @@ class Gossip:
         )
         self._model, self._steps, self._max_grad_norm = model, steps, max_grad_norm
         self._joined: Worker | None = None
-        self._feeds: dict[str, batches.Feed] = {}
         self._late = False  # the job had finished before this worker came
         self._made_model: bool | None = None  # None until the job has finished
 
@@ -137,20 +138,24 @@ class Gossip:
             closing.callback(vitals.close)
             worker = self._joined = Worker(self._replica, vitals, self._settings, self._steps)
             closing.callback(worker.close)
+            self._feeds = Feeds(worker)
             self._telemetry = Telemetry(worker)
             if self._settings.metrics:
                 registry = CollectorRegistry()
                 registry.register(self._telemetry)
                 closing.callback(serve_http(self._settings.metrics, registry, self._telemetry.reading).close)
-            if threading.current_thread() is threading.main_thread():
-                previous = signal.signal(signal.SIGTERM, lambda *_: setattr(worker, "terminated", True))
-                closing.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
+            closing.enter_context(_noting_sigterm(worker))
             self._openings = Openings(self._model, worker)
             closing.callback(self._openings.close)
 
             self._late = not joining.join(worker)
             if self._late:
                 finishing.take_final_model(worker)
+                log.warning(
+                    "%s holds this job's final model already, so there is nothing to train. "
+                    "To train anew, choose another output.",
+                    self.out,
+                )
             self._telemetry.begin()
             self._checked_at = time.monotonic()
             self._closing = closing.pop_all()
@@ -163,10 +168,12 @@ class Gossip:
         with self._closing:
             # `sys.exit()` ends the loop early. It must not skip the finish, as exit 0 promises a model.
             if error is not None and not (isinstance(error, SystemExit) and not error.code):
+                # SIGTERM to the whole process group kills a DataLoader's children, which raises.
+                if worker.terminated and worker.mesh.me.phase == Phase.STEPPING:
+                    finishing.leave(worker)
                 if isinstance(error, KeyboardInterrupt) and not worker.others(Phase.STEPPING):
                     finishing.save_now(worker)
                 return
-            self._replica.check_parameters()
             self._made_model = not self._late and finishing.finish(worker)
             if self._settings.run or self._settings.peers:  # else the output itself refuses a second job
                 _finished_outputs.add(self.out)
@@ -182,9 +189,6 @@ class Gossip:
         """
         worker = self._worker
 
-        def feed(key: str) -> batches.Feed:
-            return self._feeds.setdefault(key, batches.Feed(worker, key))
-
         def timed(source: Iterator[Any]) -> Iterator[Any]:
             while not self.done:
                 worker.vitals.spend("compute")
@@ -193,7 +197,7 @@ class Gossip:
                 worker.vitals.spend("data")
                 yield batch
 
-        return timed(batches.load(dataset, feed, batch_size, shuffle, seed, **options))
+        return timed(self._feeds.load(dataset, batch_size, shuffle, seed, **options))
 
     def step(
         self,
@@ -213,17 +217,21 @@ class Gossip:
             return
         vitals.spend("compute")
         if not vitals.steps:
-            if not self._feeds:
+            if not self._feeds.by_key:
                 self._openings.record()
             self._openings.close()
-        vitals.samples += sum(feed.samples for feed in self._feeds.values()) if samples is None else samples
+        vitals.samples += (
+            sum(feed.samples for feed in self._feeds.by_key.values()) if samples is None else samples
+        )
         vitals.step(loss, grad_norm)
-        worker.gossip({key: feed.trained() for key, feed in self._feeds.items()})
+        worker.gossip({key: feed.trained() for key, feed in self._feeds.by_key.items()})
         if worker.terminated and not self.done:
             finishing.leave(worker)
-        if worker.checkpoints.is_due(leading=self.leader) and (snapshot := worker.snapshot("state")):
-            worker.checkpoints.save(snapshot)
-        if time.monotonic() > self._checked_at + _CHECK_EVERY_SECONDS or vitals.steps == 20:
+        if worker.checkpoints.saw_work > worker.ledger.work:
+            joining.take_better_checkpoint(worker)
+        if worker.checkpoints.is_due(worker.ledger, worker.place(Phase.STEPPING)):
+            worker.checkpoint()
+        if time.monotonic() > self._checked_at + _CHECK_EVERY_SECONDS or vitals.steps == 20 or self.done:
             self._check()
         vitals.spend("gossip")
 
@@ -236,7 +244,7 @@ class Gossip:
             )
         vitals.report(values)
         if self._made_model is not None:
-            self._summarise(values)
+            self._summarise({} if self._late else values)  # a late worker has none of the script's state
 
     @property
     def _worker(self) -> Worker:
@@ -266,6 +274,26 @@ class Gossip:
         }
         with worker.output.explaining("write the summary to"):
             worker.output.summarise(facts | reported, {name: reported[name] for name in fresh})
+
+
+@contextmanager
+def _noting_sigterm(worker: Worker) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    process = os.getpid()
+
+    def note(number: int, _: object) -> None:
+        worker.terminated = True
+        if os.getpid() != process:  # a forked child, such as a pool's, which expects to die of it
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    previous = signal.signal(signal.SIGTERM, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
 
 def _json_value(value: object) -> object:

@@ -73,6 +73,17 @@ def foreign(worker: Worker, stored: Snapshot) -> str | None:
     return argument_difference(worker.arguments, header["arguments"], lineage)
 
 
+def take_better_checkpoint(worker: Worker) -> None:
+    """The workers that were far ahead of this one may have died, and left only their checkpoint."""
+    worker.checkpoints.saw_work = 0
+    enough = worker.ledger.work + worker.slack
+    if worker.checkpoints.most_work() > enough and (checkpoint := worker.checkpoints.best()):
+        ledger = Ledger.from_json(checkpoint.header["ledger"])
+        if ledger.work > enough and not foreign(worker, checkpoint):
+            log.info("fell behind; took the checkpoint of step %d", ledger.job_step)
+            worker.adopt(checkpoint.state(), ledger)
+
+
 def _found(worker: Worker) -> None:
     settings, url = worker.settings, worker.output.url
     if worker.mesh.refusal and not worker.others():

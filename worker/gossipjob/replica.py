@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gossipjob.errors import GossipError
-from gossipjob.io.snapshot import Snapshot
+from gossipjob.io.snapshot import Snapshot, savable_part
 from gossipjob.io.wire import raw_bytes
 
 
@@ -38,6 +38,11 @@ class Replica:
         self._last_epoch = getattr(scheduler, "last_epoch", None)
         self.trained = self._trained()
         self._check()
+        # Buffers can be poisoned too, but some, such as masks, are infinite by design.
+        buffers = (
+            name for name, each in self.tensors().items() if name not in self.trained and all_finite([each])
+        )
+        self.finite_names = [*self.trained, *buffers]
 
     def shapes(self) -> dict[str, str]:
         return {name: str(list(tensor.shape)) for name, tensor in self.tensors().items()}
@@ -79,7 +84,7 @@ class Replica:
         return {
             "model": self.weights(),
             "optimizer": self.optimizer.state_dict(),
-            "scheduler": self._scheduler and self._scheduler.state_dict(),
+            "scheduler": self._scheduler and savable_part(self._scheduler.state_dict()),
             "ticks": self._ticks,
             "scaler": self.scaler and self.scaler.state_dict(),
             "user": self._user_state(),
@@ -91,22 +96,17 @@ class Replica:
         groups = (self.optimizer.state_dict() if keep_settings else state["optimizer"])["param_groups"]
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
         if self._scheduler and state["scheduler"] and not keep_settings:
-            self._scheduler.load_state_dict(state["scheduler"])
+            self._scheduler.load_state_dict(self._scheduler.state_dict() | state["scheduler"])
             self._ticks, self._last_epoch = state["ticks"], getattr(self._scheduler, "last_epoch", None)
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        for name, saved in state["user"].items():
-            if hasattr(value := self._state.get(name), "load_state_dict"):
-                value.load_state_dict(saved)  # type: ignore[union-attr]
-            elif isinstance(value, Tensor):
-                value.detach().copy_(saved)
-            else:
-                self._state[name] = saved
+        _restored(self._state, state["user"])
 
     def is_finite(self) -> bool:
         """Syncs a GPU, so it is for when something is already suspect, or about to be copied anyway."""
         moments = (value for entry in self.optimizer.state.values() for value in entry.values())
-        return all_finite([*self.trained.values(), *moments])
+        tensors = self.tensors() | self.trained
+        return all_finite([*map(tensors.get, self.finite_names), *moments])
 
     def copy_masters_to_model(self) -> None:
         if self._halves:
@@ -161,7 +161,16 @@ class Replica:
             raise GossipError(f"the model is spread over {sorted(devices)}. A worker needs it on one device.")
         if complex_names := [name for name, tensor in self.trained.items() if tensor.is_complex()]:
             raise GossipError(f"{complex_names[0]} is complex. Store it with `torch.view_as_real`.")
-        Snapshot.of({"user": self._user_state()})  # fail now, not at the first checkpoint
+        for name, tensor in self.trained.items():
+            if (
+                torch.empty_like(tensor, device="meta").stride() != tensor.stride()
+                and not tensor.is_contiguous()
+            ):
+                raise GossipError(f"{name} is a slice of a larger tensor. Make it with `.contiguous()`.")
+        groups = self.optimizer.state_dict()["param_groups"]
+        Snapshot.of(
+            {"user": self._user_state(), "optimizer": groups}
+        )  # fail now, not at the first checkpoint
         mixed = set(self.trained.values())
         for tensor in (each for group in self.optimizer.param_groups for each in group["params"]):
             if tensor.requires_grad and tensor not in mixed:
@@ -172,6 +181,22 @@ class Replica:
 
 
 _WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
+
+
+def _restored(value: Any, saved: Any) -> Any:
+    """`saved`, put into `value` where it can be, so that tensors keep their device and aliases see it."""
+    if hasattr(value, "load_state_dict"):
+        value.load_state_dict(saved)
+    elif isinstance(value, Tensor) and isinstance(saved, Tensor):
+        value.data = saved.to(value.device) if value.shape != saved.shape else value.data.copy_(saved)
+    elif isinstance(value, MutableMapping) and isinstance(saved, Mapping):
+        for key, item in saved.items():
+            value[key] = _restored(value.get(key), item)
+    elif isinstance(value, list) and isinstance(saved, list):
+        value[:] = map(_restored, [*value, *[None] * len(saved)], saved)
+    else:
+        return saved
+    return value
 
 
 def _plain(name: str) -> str:

@@ -128,7 +128,10 @@ class Trainer:
         return torch.autocast(self.device.type, self._half_type, enabled=self._half_type is not None)
 
     def train_step(self, micro_batches: Iterable[Any]) -> StepResult:
-        """One optimizer step, the same as on the micro-batches joined into one, and then gossip."""
+        """One optimizer step, the same as on the micro-batches joined into one, and then gossip.
+
+        For a single batch, pass `[batch]`.
+        """
         if self._closing is None:
             raise GossipError("train_step must be called inside `with trainer:`.")
         if isinstance(micro_batches, Tensor | Mapping):
@@ -154,7 +157,11 @@ class Trainer:
             with self.autocast():
                 result = self._loss_fn(self.model, nested.to_device(batch, self.device))
             loss, logs = result if isinstance(result, tuple) else (result, {})
-            part = loss.float() * (size / total)  # in half precision, scaling the loss would overflow it
+            if loss.numel() != 1:
+                raise GossipError(f"loss_fn returned a loss of shape {list(loss.shape)}. Return its mean.")
+            part = loss.float().reshape(()) * (
+                size / total
+            )  # in half precision, scaling the loss would overflow it
             self.scaler.scale(part).backward()
             if self._half:
                 self._half.collect_gradients()

@@ -5,6 +5,7 @@ import secrets
 import sys
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from gossipjob.contract import EXIT_TERMINATED, Phase, Rule
@@ -76,8 +77,12 @@ class Worker:
         self.mesh.announce(phase)
         self.vitals.active_at = time.monotonic()
 
-    def is_first(self, *phases: Phase) -> bool:
-        return [member.id for member in self.mesh.members(*phases)[:1]] == [self.mesh.me.id]
+    def is_first(self, phase: Phase) -> bool:
+        return self.mesh.me.phase == phase and self.place(phase) == 0
+
+    def place(self, phase: Phase) -> int:
+        """How many workers in `phase` come before this one for a duty."""
+        return sum(member.rank < self.mesh.me.rank for member in self.mesh.members(phase))
 
     def others(self, *phases: Phase) -> list[Member]:
         return [member for member in self.mesh.members(*phases) if member.id != self.mesh.me.id]
@@ -101,7 +106,7 @@ class Worker:
         if level is not None and batches is not None:
             self.ledger = self.ledger.after_step(self.counter, batches)
             self.handover.untrained_digest = None
-        self.mesh.ledger = self.ledger
+        self.mesh.vouched = self.ledger
         self._mix(level or [], stepping=batches is not None and not self.ledger.spent)
         self.replica.copy_masters_to_model()
         self.replica.move_schedule(self.ledger.job_step)
@@ -109,7 +114,7 @@ class Worker:
 
     def snapshot(self, part: Part) -> Snapshot | None:
         """A copy to send or to save. None if there is nothing that others may rely on."""
-        if self.mesh.ledger is None:
+        if self.mesh.vouched is None:
             return None
         if not self.replica.is_finite():
             self.vitals.suspect = True
@@ -119,6 +124,12 @@ class Worker:
         return Snapshot.of(
             self.replica.state_dict() if part == "state" else self.replica.tensors(), **self.header()
         )
+
+    def checkpoint(self) -> None:
+        """Begin to save, if there is anything worth it."""
+        if self.ledger.work and (snapshot := self.snapshot("state")):
+            self.ledger = replace(self.ledger, saved=self.ledger.work)
+            self.checkpoints.save(snapshot)
 
     def header(self) -> dict[str, Any]:
         return {
@@ -133,7 +144,7 @@ class Worker:
             return None
         state = fetched[0].state()
         weights = state.get("model", {}) if part == "state" else state
-        return (state, fetched[1]) if all_finite(map(weights.get, self.replica.trained)) else None
+        return (state, fetched[1]) if all_finite(map(weights.get, self.replica.finite_names)) else None
 
     def adopt(self, state: Mapping[str, Any], ledger: Ledger, *, keep_settings: bool = False) -> None:
         """Drop this worker's state, and the work that only it knew of, for the job's."""
@@ -147,7 +158,7 @@ class Worker:
                 edge.close()  # its reference is of the old weights
         self.mixer.rule.weight = 1.0
         self.mesh.poisoned = False
-        self.ledger = self.mesh.ledger = ledger
+        self.ledger = self.mesh.vouched = ledger
         self.replica.move_schedule(ledger.job_step)
         self.vitals.start()
 
@@ -170,7 +181,7 @@ class Worker:
                 elif standing == Standing.BEHIND:
                     ahead.append(edge.peer)
         if ahead:
-            self.mesh.ledger = None
+            self.mesh.vouched = None
             fetched = self.fetch(donor := secrets.choice(ahead), "state")
             if fetched and self.ledger.standing(fetched[1], slack) == Standing.BEHIND:
                 log.info("fell behind; took worker %d's state, at step %d", donor.index, fetched[1].job_step)
@@ -201,7 +212,7 @@ class Worker:
     def _recover(self) -> None:
         """Replace weights that are not finite with a peer's."""
         self.divergences += 1
-        phase, self.mesh.ledger = self.mesh.me.phase, None
+        phase, self.mesh.vouched = self.mesh.me.phase, None
         self.enter(Phase.JOINING)
         patience = self.settings.timeout / 5 if self.others() else 0
         seen_at = time.monotonic()

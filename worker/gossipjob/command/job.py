@@ -1,6 +1,7 @@
 """Runs a job's workers on this machine until the final model is saved, or a script fails."""
 
 import fcntl
+import math
 import os
 import random
 import secrets
@@ -44,7 +45,7 @@ class LocalJob:
         self._environments = _environments(workers, out, settings, metrics_port)
         self._processes: dict[int, Process] = {}
         self._signals: list[int] = []
-        self._finished = False
+        self._finished_at = math.inf  # when the first worker ended with the model saved
         self._furthest = 0.0
         self._fruitless_deaths: Counter[int] = Counter()
 
@@ -109,26 +110,28 @@ class LocalJob:
         for index, process in list(self._processes.items()):
             if (code := process.exit_code()) is None:
                 process.release_traceback(older_than=10)  # the script caught it, then
+                if process.frozen and time.monotonic() > self._finished_at + _GRACE_SECONDS:
+                    process.kill()
                 continue
             del self._processes[index]
             process.release_traceback()
             if code == 0:
                 self._check_model()
             elif code > 0 and code != EXIT_TERMINATED:
-                if not process.explained:
+                if code > 2 or time.monotonic() > process.complained_at + 10:  # else it has said why
                     raise GossipError(f"worker {index} exited with code {code}. Its log is {process.log}.")
                 return code
-            elif not self._finished:
+            elif self._finished_at == math.inf:
                 self._replace(process, signal.Signals(-code if code < 0 else signal.SIGTERM).name)
         return None
 
     def _check_model(self) -> None:
         storage, root = fsspec.url_to_fs(self._out)
-        if not (self._finished or storage.exists(f"{root}/{MODEL}")):
+        if not storage.exists(f"{root}/{MODEL}"):
             raise GossipError(
                 "the script ended without saving a model. It must use gossipjob.Gossip or Trainer."
             )
-        self._finished = True
+        self._finished_at = min(self._finished_at, time.monotonic())
 
     def _replace(self, process: Process, cause: str) -> None:
         self._fruitless_deaths[process.index] += 1

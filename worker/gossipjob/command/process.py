@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import os
 import signal
 import subprocess
@@ -36,7 +37,8 @@ class Process:
         self.log = log
         self.reading: Reading | None = None  # None while it does not answer
         self.traceback: deque[str] = deque(maxlen=500)  # held back, as every worker may raise the same
-        self.explained = False  # it has said something on stderr
+        self.frozen = False  # its port is open, but it does not answer
+        self.complained_at = -math.inf  # when it last wrote to stderr
         self._traceback_at = 0.0
         self._echo = echo
         self._popen = subprocess.Popen(
@@ -45,8 +47,6 @@ class Process:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
             start_new_session=True,  # Ctrl-C goes to the command, which stops workers in good order
             preexec_fn=_prctl and (lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
         )
@@ -82,21 +82,23 @@ class Process:
         if time.monotonic() - self._traceback_at >= older_than and self.traceback:
             self._echo("\n".join(self.traceback.popleft() for _ in range(len(self.traceback))), True)
 
-    def _relay(self, pipe: IO[str], is_stderr: bool) -> None:
+    def _relay(self, pipe: IO[bytes], is_stderr: bool) -> None:
         with pipe:
-            for line in pipe:
+            for raw in pipe:
+                # Of a line that a progress bar has drawn again and again, the last drawing.
+                line = raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
                 # A full disk must not block the worker on its pipe.
                 with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
-                    log.write(line)
+                    print(line, file=log)
                 if is_stderr and line.startswith("gossipjob INFO"):
                     continue  # the display says as much
-                self.explained |= is_stderr
+                self.complained_at = time.monotonic() if is_stderr else self.complained_at
                 if is_stderr and not self.traceback and line.lstrip(" +").startswith(_TRACEBACK_STARTS):
                     self._traceback_at = time.monotonic()
                 elif not (is_stderr and self.traceback):
-                    self._echo(line.rstrip("\n"), is_stderr)
+                    self._echo(line, is_stderr)
                     continue
-                self.traceback.append(line.rstrip("\n"))
+                self.traceback.append(line)
 
     def _poll(self, address: Address) -> None:
         while self._popen.returncode is None:
@@ -104,8 +106,9 @@ class Process:
                 with closing(HTTPConnection(*address, timeout=2)) as connection:
                     connection.request("GET", STATUS_PATH)
                     self.reading = Reading(**json.load(connection.getresponse()))
-            except (OSError, HTTPException, ValueError, TypeError):
-                self.reading = None
+                self.frozen = False
+            except (OSError, HTTPException, ValueError, TypeError) as error:
+                self.reading, self.frozen = None, isinstance(error, TimeoutError)
             time.sleep(_POLL_SECONDS)
 
 

@@ -16,6 +16,7 @@ from gossipjob.rules.retention import keep
 log = logging.getLogger("gossipjob")
 
 FOLDER = "checkpoints"
+_STAGGER_SECONDS = 2
 _NAME = re.compile(r"(?P<work>\d+)-(?P<lineage>[0-9a-f]+)\.safetensors")
 
 
@@ -23,9 +24,11 @@ class Checkpoints:
     def __init__(self, output: Output, interval: float) -> None:
         self.failures = 0
         self.saw_model = False  # the job has finished, out of this worker's hearing
+        self.saw_work = 0  # in the best checkpoint, when this worker last saved one
         self._output = output
         self._interval = interval
         self._begun_at = time.monotonic()
+        self._heard = 0, self._begun_at  # the job's last save, and when this worker learnt of it
         self._safe_at: float | None = None
         self._writer: threading.Thread | None = None
 
@@ -34,12 +37,19 @@ class Checkpoints:
         """How much training this worker answers for and has not saved. None unless it leads."""
         return None if (safe_at := self._safe_at) is None else time.monotonic() - safe_at
 
-    def is_due(self, *, leading: bool) -> bool:
-        """A worker that takes over the lead has not saved for long, so it saves at once."""
+    def is_due(self, ledger: Ledger, place: int) -> bool:
+        """Whether the worker at this `place` in rank should save now.
+
+        The leader keeps its own time, so one that has just taken over saves at once. The others step in,
+        one after another, when the ledger shows no save: the leader may be evaluating, or hung.
+        """
         now = time.monotonic()
-        self._safe_at = (self._safe_at or now) if leading else None
+        self._safe_at = None if place else self._safe_at or now
+        if ledger.saved != self._heard[0]:
+            self._heard = ledger.saved, now
+        due_at = self._heard[1] + self._interval + place * _STAGGER_SECONDS if place else 0
         writing = self._writer and self._writer.is_alive()
-        return leading and not writing and now - self._begun_at >= self._interval
+        return not writing and now >= max(due_at, self._begun_at + self._interval)
 
     def save(self, snapshot: Snapshot) -> None:
         self.wait()
@@ -50,6 +60,10 @@ class Checkpoints:
     def wait(self) -> None:
         if self._writer:
             self._writer.join()
+
+    def most_work(self) -> int:
+        with self._output.explaining("read"):
+            return max((work for work, _, _ in self._stored()), default=0)
 
     def best(self) -> Snapshot | None:
         """The whole checkpoint with the most work. Clocks differ, and the latest may be a loser's."""
@@ -72,7 +86,7 @@ class Checkpoints:
             with self._output.explaining("save a checkpoint to"):
                 self._output.save(f"{FOLDER}/{ledger.work:012d}-{ledger.lineage}.safetensors", snapshot)
                 self.saw_model = self._output.exists(MODEL)
-            self._safe_at = self._begun_at
+            self._safe_at, self.saw_work = self._begun_at, self.most_work()
             with self._output.explaining("thin the checkpoints in"):
                 own = {work: name for work, lineage, name in self._stored() if lineage == ledger.lineage}
                 for work in own.keys() - keep(own):

@@ -1,4 +1,4 @@
-"""The link to one peer. Two threads move its messages, so that a step never waits for the network.
+"""The link to one peer. Its own threads move its messages, so that a step never waits for the network.
 
 Every frame also carries the sender's ledger and what is new about the members. An idle edge sends
 such frames by itself, and they are its heartbeat.
@@ -33,7 +33,7 @@ class Home(Protocol):
 
     timeout: float
     weights: Weights
-    ledger: Ledger | None
+    vouched: Ledger | None
     poisoned: bool
 
     @property
@@ -63,16 +63,23 @@ class Edge:
         self._home = home
         self._pipe = Pipe(wire, home.timeout)
         self._outbox: queue.SimpleQueue[tuple[Terms, Download | None] | None] = queue.SimpleQueue()
+        self._announced: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._told: Mapping[str, Member] = {}
         self._clock_gap: float | None = None  # the peer's clock in its last frame, less ours on arrival
         self._rates: deque[float] = deque(maxlen=5)
 
     def run(self) -> None:
         """Serve the edge until it closes."""
-        writer = threading.Thread(target=self._guard, args=[self._write], name="gossip-write", daemon=True)
-        writer.start()
+        helpers = [
+            threading.Thread(target=self._guard, args=[work], name=f"gossip{work.__name__}", daemon=True)
+            for work in (self._write, self._receive_codes)
+        ]
+        for helper in helpers:
+            helper.start()
         self._guard(self._read)
-        writer.join()
+        self._announced.put(None)
+        for helper in helpers:
+            helper.join()
         del self._pipe  # its threads and sockets, now and not when the collector gets to it
 
     def send(self, message: Message) -> None:
@@ -88,7 +95,7 @@ class Edge:
             self.nudge()
 
     def sever(self) -> None:
-        """Close without a goodbye, and wake both threads whatever they wait for."""
+        """Close without a goodbye, and wake its threads whatever they wait for."""
         self.close()
         self._wire.hang_up()
         if pipe := getattr(self, "_pipe", None):
@@ -123,7 +130,7 @@ class Edge:
         self._wire.send(self._news() | {"bye": True})
 
     def _news(self) -> dict[str, Any]:
-        records, ledger, now = self._home.records, self._home.ledger, time.monotonic()
+        records, ledger, now = self._home.records, self._home.vouched, time.monotonic()
         fresh = [] if records is self._told else [m for m in records.values() if self._told.get(m.id) != m]
         self._told = records
         return {
@@ -145,28 +152,35 @@ class Edge:
             if frame.get("bye"):
                 return
             if frame["terms"]:
-                self._receive(Message(Terms(**frame["terms"]), None, announced_at=now))
+                message = Message(self._checked(Terms(**frame["terms"])), None, announced_at=now)
+                self.channel.inbox.append(message)
+                self._announced.put(message)
 
-    def _receive(self, message: Message) -> None:
-        terms, weights = message.terms, self._home.weights
-        spans_weights = 0 <= terms.start < terms.stop <= weights.blocks and terms.reach > 0
+    def _checked(self, terms: Terms) -> Terms:
+        counts = terms.number, terms.start, terms.stop, terms.bits, terms.reach
+        spans_weights = 0 <= terms.start < terms.stop <= self._home.weights.blocks and terms.reach > 0
         sane = terms.bits in (0, *BIT_WIDTHS) and 0 <= terms.share < 2**20 and terms.pace > 0
-        if not (spans_weights and sane and len(self.channel.inbox) < 2):
+        in_turn = len(self.channel.inbox) < 2  # a peer can be one exchange ahead, and no more
+        if not (all(isinstance(each, int) for each in counts) and spans_weights and sane and in_turn):
             raise ValueError(terms)
-        self.channel.inbox.append(message)
-        if terms.bits:
-            cpu, on_gpu = torch.device("cpu"), weights.device.type == "cuda"
-            code = Code.empty(terms.stop - terms.start, terms.bits, cpu, pinned=on_gpu)
-            if rate := self._pipe.receive(code.data):
-                self._rates.append(rate)
-                self.channel.bytes_per_second = median(self._rates)
-            self.traffic.received_bytes += len(code.data)
-            if not code.is_finite():
-                self.close("non-finite")
-                return
-            message.code = Code(code.data.to(weights.device, non_blocking=on_gpu), code.bits)
-        self.traffic.exchanged_at = time.monotonic()
-        message.arrived = True
+        return terms
+
+    def _receive_codes(self) -> None:
+        """Apart from `_read`, so that news does not wait behind a long code on a slow link."""
+        on_gpu = self._home.weights.device.type == "cuda"
+        while message := self._announced.get():
+            if (terms := message.terms).bits:
+                code = Code.empty(terms.stop - terms.start, terms.bits, torch.device("cpu"), pinned=on_gpu)
+                if rate := self._pipe.receive(code.data):
+                    self._rates.append(rate)
+                    self.channel.bytes_per_second = median(self._rates)
+                self.traffic.received_bytes += len(code.data)
+                if not code.is_finite():
+                    self.close("non-finite")
+                    return
+                message.code = code
+            self.traffic.exchanged_at = time.monotonic()
+            message.arrived = True
 
 
 def parse_members(records: list[dict[str, Any]]) -> list[Member]:

@@ -62,7 +62,7 @@ class Handover:
             return None
 
     def _serve(self, wire: Wire, hello: Mapping[str, Any]) -> None:
-        if self._mesh.ledger is None or not self._places.acquire(blocking=False):
+        if self._mesh.vouched is None or not self._places.acquire(blocking=False):
             return
         # Workers that start from the same seed or the same pretrained model have nothing to send.
         alike = hello["want"] == "state" and hello["digest"] and hello["digest"] == self.untrained_digest
@@ -79,7 +79,7 @@ class Handover:
                 wire.send({"header": snapshot.header})
                 wire.send_tensors(snapshot.tensors)
                 # The ledger as it is now, or on a slow link the receiver would be behind again, for ever.
-                if (ledger := self._mesh.ledger) and ledger.lineage == snapshot.header["ledger"]["lineage"]:
+                if (ledger := self._mesh.vouched) and ledger.lineage == snapshot.header["ledger"]["lineage"]:
                     wire.send(ledger.to_json())
         finally:
             if not promise.cancel():

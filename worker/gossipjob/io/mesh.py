@@ -41,7 +41,7 @@ class Mesh:
     def __init__(self, settings: Settings, identity: Identity, weights: Weights) -> None:
         self.timeout = settings.timeout
         self.weights = weights
-        self.ledger: Ledger | None = None  # what the edges tell peers; None while there is nothing to trust
+        self.vouched: Ledger | None = None  # the ledger that peers are told; None while joining or diverged
         self.poisoned = False  # an edge found this worker's weights not finite, and sent none
         self.edges: dict[str, Edge] = {}  # by peer id; replaced and never changed, like `wanted`
         self.wanted: dict[str, Member] = {}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -26,6 +27,16 @@ class Snapshot:
 
     def state(self) -> dict[str, Any]:
         return dict(_unflatten(self.header["state"], self.tensors))
+
+
+def savable_part(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the entries that cannot be saved, such as a scheduler's reference to its settings."""
+    part = {}
+    for name, value in state.items():
+        with suppress(GossipError):
+            _flatten(value, name, {})
+            part[name] = value
+    return part
 
 
 def _flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:

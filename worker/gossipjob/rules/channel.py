@@ -18,7 +18,7 @@ from gossipjob.rules.weights import Weights
 # A reference starts at zero, so one sweep of fine codes, which mixes nothing, brings it near the weights.
 _PRIMING_BITS = 8
 # Below this many blocks a message's time is the link's delay, and a shorter one would gain nothing.
-_LEAST_BLOCKS = 256
+_LEAST_BLOCKS = 64
 # The share of a step for which an exchange may fill the link, if it is to be ready by the next step.
 _LINK_SHARE = 0.6
 
@@ -101,7 +101,11 @@ class Channel:
         own, peer, self.own = self.own, self.inbox.popleft(), None
         ours, theirs = own.terms, peer.terms
         if (ours.number, ours.start, ours.stop) != (theirs.number, theirs.start, theirs.stop):
-            raise OutOfStepError(self)
+            raise OutOfStepError
+        if not peer.code and (theirs.share or not own.code):
+            raise OutOfStepError
+        if peer.code:  # on the training thread, so that the copy is on the stream that decodes it
+            peer.code = Code(peer.code.data.to(weights.device, non_blocking=True), peer.code.bits)
         self.number += 1
         self.primed |= ours.stop == weights.blocks
         self._start = ours.stop % weights.blocks
@@ -111,6 +115,3 @@ class Channel:
 
 class OutOfStepError(Exception):
     """The ends of this channel disagree. To go on would bias the pair silently, so it must be closed."""
-
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel

@@ -27,6 +27,7 @@ class Ledger:
     steps: int
     counts: Mapping[str, int] = field(default_factory=dict)  # each has one writer, and only grows
     data: Mapping[str, Done] = field(default_factory=dict)  # by dataset
+    saved: int = 0  # the work at the last checkpoint that anyone began
 
     @cached_property
     def work(self) -> int:
@@ -55,7 +56,8 @@ class Ledger:
         """All the work in either. Order and repetition make no difference."""
         counts = {key: count for key, count in other.counts.items() if count > self.counts.get(key, 0)}
         data = {key: done | self.data.get(key, Done()) for key, done in other.data.items()}
-        return replace(self, counts={**self.counts, **counts}, data={**self.data, **data})
+        saved = max(self.saved, other.saved)
+        return replace(self, counts={**self.counts, **counts}, data={**self.data, **data}, saved=saved)
 
     def standing(self, other: Self, slack: float) -> Standing:
         """Level if neither has more than `slack` steps that the other lacks. Else exactly one is ahead."""
@@ -81,6 +83,7 @@ class Ledger:
             "steps": self.steps,
             "counts": self.counts,
             "data": data,
+            "saved": self.saved,
         }
 
     @classmethod
@@ -91,6 +94,7 @@ class Ledger:
             steps=int(fields["steps"]),
             counts={key: int(count) for key, count in fields["counts"].items()},
             data={key: Done(int(floor), int(mask, 16)) for key, (floor, mask) in fields["data"].items()},
+            saved=int(fields["saved"]),
         )
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from gossipjob.rules.channel import Channel, Message, Terms
+from gossipjob.rules.channel import Channel, Message, OutOfStepError, Terms
 from gossipjob.rules.weights import Weights
 
 
@@ -41,7 +41,8 @@ class PairAveraging:
         pass
 
     def settle(self, weights: Weights, channel: Channel, own: Message, peer: Message) -> None:
-        assert own.code and peer.code
+        if not (own.code and peer.code):
+            raise OutOfStepError
         damping = min(own.terms.share, peer.terms.share)
         for blocks, rows in weights.buckets(own.terms.start, own.terms.stop):
             ours, theirs = own.code.decode(rows), peer.code.decode(rows)
