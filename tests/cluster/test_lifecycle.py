@@ -1,6 +1,7 @@
 """A healthy job, from its first pod to its deletion."""
 
 import json
+import time
 
 from tests.cluster.kube import SMALL_IMAGE, eventually, template
 
@@ -49,6 +50,13 @@ def test_a_pod_has_the_template_and_safe_defaults(ns):
     assert int(inside("os.statvfs('/dev/shm').f_blocks * os.statvfs('/dev/shm').f_frsize")) > 2**30
     peers = env["GOSSIP_PEERS"].removesuffix(":7400")
     assert inside(f"socket.gethostbyname({peers!r})") + ":7400" == env["GOSSIP_LISTEN"]
+
+
+def test_a_job_that_stands_still_is_not_written_to(ns):
+    ns.submit(order="step/1").until(workers="1/1", step=1)
+    before = ns.get("gossipjob", "job")
+    time.sleep(3)  # Three polls.
+    assert ns.get("gossipjob", "job") == before
 
 
 def test_scaling_touches_no_other_pod(ns):
