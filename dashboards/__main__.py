@@ -13,8 +13,7 @@ FOLDER = Path(__file__).parents[1] / "charts/gossipjob/monitoring/dashboards"
 def render() -> dict[str, str]:
     """Each file's text, by name."""
     encoder = JSONEncoder(sort_keys=True, indent=2)
-    built = [all_jobs().build(), one_job().build()]
-    return {f"{each.uid}.json": encoder.encode(each) + "\n" for each in built}
+    return {f"{each.uid}.json": encoder.encode(each) + "\n" for each in (all_jobs(), one_job())}
 
 
 if __name__ == "__main__":

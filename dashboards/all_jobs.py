@@ -2,8 +2,8 @@
 
 from string import ascii_uppercase
 
-from grafana_foundation_sdk.builders import dashboard, table, timeseries
-from grafana_foundation_sdk.models.dashboard import DynamicConfigValue
+from grafana_foundation_sdk.builders import table, timeseries
+from grafana_foundation_sdk.models.dashboard import Dashboard, DynamicConfigValue
 
 from dashboards import one_job
 from dashboards.panels import Rows, fill, firing_alerts, frame, graph, grid, transform
@@ -12,7 +12,7 @@ JOBS = 'namespace=~"$namespace", gossipjob=~"$job"'
 BY_JOB = "by (namespace, gossipjob)"
 
 
-def all_jobs() -> dashboard.Dashboard:
+def all_jobs() -> Dashboard:
     rows: Rows = {
         "At a glance": [_jobs().span(18), firing_alerts(JOBS).span(6)],
         "Jobs": _totals(),

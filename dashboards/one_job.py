@@ -3,7 +3,7 @@
 No panel grows with the job. Each shows the spread over all workers, or names the few that are worst.
 """
 
-from grafana_foundation_sdk.builders import dashboard, stat, table, timeseries
+from grafana_foundation_sdk.builders import stat, table, timeseries
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import dashboard as model
 
@@ -16,7 +16,7 @@ SHOWN_EDGES = 30
 DOWN = 10**9  # stands for the age of an edge that is down, and so sorts first
 
 
-def one_job() -> dashboard.Dashboard:
+def one_job() -> model.Dashboard:
     rows: Rows = {
         "At a glance": [*_headlines(), _peer_matrix().span(16), firing_alerts(JOB).span(8)],
         "Learning": _learning(),

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from itertools import count
 from string import ascii_uppercase
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, table, timeseries
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from grafana_foundation_sdk.models.table import Options as TableOptions
 
 Panel = TypeVar("Panel", stat.Panel, table.Panel, timeseries.Panel)
 Rows = Mapping[str, Sequence[stat.Panel | table.Panel | timeseries.Panel]]
@@ -47,13 +48,17 @@ def frame(uid: str, title: str, *, many: bool) -> dashboard.Dashboard:
     )
 
 
-def fill(board: dashboard.Dashboard, rows: Rows) -> dashboard.Dashboard:
+def fill(board: dashboard.Dashboard, rows: Rows) -> model.Dashboard:
     ids = count(1)
     for title, panels in rows.items():
         board.with_row(dashboard.Row(title).id(next(ids)))
         for panel in panels:
             board.with_panel(panel.id(next(ids)))
-    return board
+    built = board.build()
+    # The SDK gives every variable an interval's settings, which Grafana's schema does not have.
+    for variable in built.templating.list_val or []:
+        variable.auto = variable.auto_count = variable.auto_min = None
+    return built
 
 
 def number(
@@ -95,7 +100,10 @@ def grid(title: str, description: str, unit: str, queries: Sequence[str]) -> tab
     targets = [
         prometheus.Dataquery().expr(query).instant().format(PromQueryFormat.TABLE) for query in queries
     ]
-    return _describe(table.Panel(), title, description, unit, targets).height(9)
+    panel = _describe(table.Panel(), title, description, unit, targets).height(9)
+    panel.show_header(True).cell_options(style.TableAutoCellOptions())
+    cast(TableOptions, panel.build().options).footer = None  # a default that the schema no longer has
+    return panel
 
 
 def firing_alerts(selector: str, *, most: int = 20) -> table.Panel:
