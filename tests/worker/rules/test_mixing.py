@@ -124,7 +124,7 @@ def test_a_push_sum_worker_that_only_answers_does_not_soak_up_the_weight():
     assert sum(mixer.rule.weight for mixer in network.mixers[1:]) > 1
 
 
-@pytest.mark.parametrize(("room", "bits", "parts"), [(9, 2, 1), (2, 1, 1), (0.6, 1, 3)])
+@pytest.mark.parametrize(("room", "bits", "parts"), [(9, 2, 1), (2, 1, 1), (0.8, 1, 1), (0.3, 1, 3)])
 def test_bits_follow_the_link_and_below_one_a_part_is_sent(room, bits, parts):
     blocks = 3000
     network = Network(2, "pair", [2, 2], 0, 0, blocks * BLOCK, bytes_per_step=room * code_bytes(blocks, 1))

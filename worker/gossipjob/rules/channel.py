@@ -5,6 +5,7 @@ their messages simply cross. Each carries `code(weights - reference)` for the sa
 Both ends then move their shared reference alike, so what a code missed goes out with the next.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -19,8 +20,6 @@ from gossipjob.rules.weights import Weights
 _PRIMING_BITS = 8
 # Below this many blocks a message's time is the link's delay, and a shorter one would gain nothing.
 _LEAST_BLOCKS = 64
-# The share of a step for which an exchange may fill the link, if it is to be ready by the next step.
-_LINK_SHARE = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,18 +64,25 @@ class Channel:
     def compose(
         self, weights: Weights, share: float | None, *, most_bits: int, pace: float, divisible: bool
     ) -> Message:
-        """This end's half of the next exchange. With no `share` it is a bare acknowledgement."""
+        """This end's half of the next exchange. With no `share` it is a bare acknowledgement.
+
+        Lateness hurts more than coarseness, so more than one bit is sent only if that takes under half a
+        step, and the vector goes in parts if one bit takes well over a step.
+        """
         start, stop = self._start, min(self._start + self._reach, weights.blocks)
-        room = (self.bytes_per_second or 0) * pace * _LINK_SHARE
-        fitting = [bits for bits in BIT_WIDTHS if code_bytes(stop - start - _LEAST_BLOCKS, bits) <= room]
+        room = (self.bytes_per_second or 0) * pace  # what the link carries in a step
+        fitting = [
+            bits for bits in BIT_WIDTHS if code_bytes(weights.blocks - _LEAST_BLOCKS, bits) <= room / 2
+        ]
         bits = min(max(fitting, default=1), most_bits) if self.primed else _PRIMING_BITS
 
-        primed_next = self.primed or stop == weights.blocks
-        reach = max(_LEAST_BLOCKS, int(room / code_bytes(1, 1 if primed_next else _PRIMING_BITS)))
-        if reach >= weights.blocks or (primed_next and not divisible):
-            reach = weights.blocks
-        elif primed_next:  # equal parts, so that no step is spent on a sliver
-            reach = -(-weights.blocks // -(-weights.blocks // reach))
+        if not (self.primed or stop == weights.blocks):
+            reach = max(_LEAST_BLOCKS, int(room / code_bytes(1, _PRIMING_BITS)))
+        else:  # in equal parts, so that no step is spent on a sliver
+            parts = (
+                code_bytes(weights.blocks, 1) / max(room, code_bytes(_LEAST_BLOCKS, 1)) if divisible else 1
+            )
+            reach = math.ceil(weights.blocks / max(1, round(parts)))
 
         code = None
         if share is not None:
