@@ -212,7 +212,12 @@ def _peers() -> list[timeseries.Panel]:
             "none",
             _spread(_now("peer_lateness_steps")),
         ),
-        graph("Bits a value", "It falls to fit a slow link.", "none", _spread(_now("peer_bits_per_value"))),
+        graph(
+            "Bits a value",
+            "It falls to fit a slow link.",
+            "none",
+            _spread("8 * " + _now("peer_value_size_bytes")),
+        ),
         graph("Traffic", "Coded weights, over all edges.", "Bps", traffic).span(12),
         graph(
             "Push-sum weight",

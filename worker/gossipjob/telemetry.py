@@ -95,7 +95,7 @@ class Telemetry(Collector):
             ("round_trip_seconds", "The edge's latest round trip.", lambda e: e.traffic.round_trip_seconds),
             ("sent_bytes_total", "Bytes of coded weights sent.", lambda e: e.traffic.sent_bytes),
             ("received_bytes_total", "Bytes of coded weights received.", lambda e: e.traffic.received_bytes),
-            ("bits_per_value", "The last message's bits a weight.", lambda e: e.traffic.bits_per_value),
+            ("value_size_bytes", "The last message's size for each weight.", _bytes_per_value),
             ("lateness_steps", "Steps that the last exchange took to land.", lambda e: e.channel.lateness),
         ]
         for name, description, read in by_edge:
@@ -136,6 +136,11 @@ class Telemetry(Collector):
             memory["allocated"] = torch.cuda.memory_allocated(device)
             memory["reserved"] = torch.cuda.memory_reserved(device)
         yield _metric("gpu_memory_bytes", "GPU memory that torch holds.", memory, "kind")
+
+
+def _bytes_per_value(edge: Edge) -> float | None:
+    """Prometheus's unit of size is the byte, even for less than one."""
+    return (bits := edge.traffic.bits_per_value) and bits / 8
 
 
 def _metric(name: str, description: str, samples: Samples, label: str | None = None) -> Metric:
