@@ -14,7 +14,7 @@ from gossipjob.errors import GossipError
 try:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter, MaxNLocator
+    from matplotlib.ticker import MaxNLocator
 except ModuleNotFoundError:
     raise GossipError("a report needs matplotlib. Install gossipjob with its `report` extra.") from None
 
@@ -51,9 +51,8 @@ def draw(history: Sequence[Entry], title: str) -> Figure:
     lines = loss.plot(times, grids["loss"].T, linewidth=0.9)
     norm.plot(times, grids["grad_norm"].T, linewidth=0.9)
     if (grids["grad_norm"] > 0).any():
-        norm.set_yscale("log")
+        norm.set_yscale("log", base=2)
         norm.yaxis.set_major_formatter("{x:g}")
-        norm.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.3)))
     overflows.plot(times, _running_total(grids["overflows"]).T, drawstyle="steps-post")
     # A worker that has stopped stepping still tells the speed of its last steps.
     speeds = np.minimum(grids["steps_per_second"], 1 / grids["idle_seconds"].clip(1e-9))
