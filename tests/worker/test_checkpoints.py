@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import shutil
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -146,6 +147,16 @@ def test_any_checkpoint_resumes_on_purpose_with_new_settings(monkeypatch):
         train(Path("old").absolute())
     with pytest.raises(GossipError, match="leave nothing to do"):
         train("short", steps=2)
+
+
+def test_a_checkpoint_of_format_1_resumes(monkeypatch):
+    """The file was written by `train("out", stop_at=7)`. Users have files like it, so never make it anew."""
+    monkeypatch.setattr(sys, "argv", ["script"])
+    Path("out/checkpoints").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("format-1.safetensors"), "out/checkpoints/7-0.safetensors")
+    assert train("out") == train("whole")[7:]
+    resumed, whole = (load_file(f"{out}/model.safetensors")["0.weight"] for out in ("out", "whole"))
+    torch.testing.assert_close(resumed, whole, atol=1e-3, rtol=0)
 
 
 def test_a_newer_format_is_refused_not_skipped(monkeypatch):

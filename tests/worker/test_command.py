@@ -100,6 +100,11 @@ def test_the_built_in_job_trains_saves_and_ends_with_a_sample():
     assert_one_line(again, "already holds a finished job")
 
 
+def test_the_example_loop_learns():
+    assert run("--workers=2", Path(__file__).parents[2] / "examples/own_loop.py").returncode == 0
+    assert json.loads(Path("out/summary.json").read_text())["accuracy"] > 0.95
+
+
 def test_a_terminal_gets_a_live_table(start):
     screen, terminal = pty.openpty()
     command = start(stdout=terminal)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import gossipjob
 from gossipjob.contract import EXIT_TERMINATED, Phase
 from gossipjob.io import output, pipe, wire
 from tests.worker import scripts
@@ -332,6 +333,67 @@ def test_an_epoch_skips_no_sample_through_a_kill_and_a_join(job):
     workers[0] = job.start(0, 3, **options)
     assert [worker.exit_code() for worker in workers] == [0] * 3
     assert_epochs_are_whole_with_few_repeats(job, epochs=7)
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(10**9))
+
+
+def read_a_stream():
+    model = torch.nn.Linear(1, 1)
+    with gossipjob.Gossip(model, torch.optim.SGD(model.parameters()), steps=400) as gossip:
+        for samples in gossip.batches(Numbers(), 2):
+            note_samples(gossip, samples)
+            time.sleep(0.02)
+            gossip.step()
+
+
+def test_a_stream_is_shared_out_through_a_kill_and_a_resume_at_another_size(job):
+    first, *rest = job.start_all(3, script=read_a_stream, env=QUICK)
+    first.takes_steps(50)
+    first.signal(signal.SIGKILL)
+    rest[0].takes_steps(100)
+    for worker in rest:
+        worker.signal(signal.SIGTERM)
+    assert [worker.exit_code() for worker in rest] == [EXIT_TERMINATED] * 2
+    assert [worker.exit_code() for worker in job.start_all(4, script=read_a_stream)] == [0] * 4
+    seen = seen_batches(job)
+    assert {f"{2 * batch} {2 * batch + 1}" for batch in range(700)} <= seen.keys()
+    assert 1 - len(seen) / seen.total() < 0.02
+
+
+def train_half_weights():
+    model = scripts.make_model()
+    optimizer = torch.optim.Adam(masters := list(model.parameters()), 0.01)
+
+    def loss_fn(model, batch):
+        time.sleep(0.004)
+        return torch.nn.functional.mse_loss(model(batch[0]).float(), batch[1])
+
+    options = {"steps": scripts.ENDLESS, "precision": "bf16", "half_weights": True}
+    with gossipjob.Trainer(model, optimizer, loss_fn, **options) as trainer:
+        gossip = trainer.gossip
+        scripts.save(f"half-{gossip.index}", {"half": model[0].weight, "master": masters[0]})
+        for batch in gossip.batches(torch.utils.data.TensorDataset(*scripts.make_data()), 8):
+            trainer.train_step([batch])
+            assert torch.equal(model[0].weight, masters[0].bfloat16())  # after mixing too
+            if Path("stop").exists():
+                break
+
+
+def test_a_joiner_gets_the_master_weights_and_gossip_mixes_them(job):
+    first = job.start(0, 1, script=train_half_weights)
+    first.takes_steps(100)
+    second = job.start(1, 1, script=train_half_weights)
+    second.takes_steps(100)
+    untrained, joined = job.saved("half-0"), job.saved("half-1")
+    assert not torch.equal(joined["master"], untrained["master"])
+    assert torch.equal(joined["half"], joined["master"].bfloat16())
+    assert not torch.equal(joined["half"].float(), joined["master"])
+    assert eventually(lambda: second.metric("gossip_consensus_distance_ratio"))[0] < 0.5
+    ends_well(job, [first, second])
+    assert job.model()["0.weight"].dtype == torch.float32
 
 
 def test_others_save_checkpoints_while_the_leader_evaluates(job):

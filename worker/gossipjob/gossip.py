@@ -174,6 +174,8 @@ class Gossip:
                 if isinstance(error, KeyboardInterrupt) and not worker.others(Phase.STEPPING):
                     finishing.save_now(worker)
                 return
+            if self._late:
+                finishing.take_final_model(worker)  # again, as a loop that ignores `done` has trained it
             self._made_model = not self._late and finishing.finish(worker)
             if self._settings.run or self._settings.peers:  # else the output itself refuses a second job
                 _finished_outputs.add(self.out)

@@ -44,7 +44,7 @@ class Trainer:
         sample_size: What a micro-batch's loss is a mean over, such as its unmasked tokens. It gets the
             micro-batch before that moves to the device. By default, the length of the first tensor.
         empty_cache_every: Steps between calls to `torch.cuda.empty_cache`.
-        device: By default, CUDA if there is one.
+        device: By default the model's GPU, else CUDA if there is one, else the CPU.
         gossip_options: For `Gossip`, such as `scheduler`, `state` and `rule`.
     """
 
@@ -73,6 +73,7 @@ class Trainer:
         for name, value in {"max_grad_norm": max_grad_norm, "empty_cache_every": empty_cache_every}.items():
             if value is not None and not value > 0:
                 raise GossipError(f"{name} is {value}, but must be positive, or None for never.")
+        device = device or next((each.device for each in model.parameters() if each.is_cuda), None)
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.model = model.to(self.device)
         self.optimizer = optimizer

@@ -99,10 +99,9 @@ class Output:
             try:
                 with safe_open(path, "pt") as file:
                     header = json.loads((file.metadata() or {})["gossipjob"])
+                    names = file.keys()
                     # Copied, as a mapped file that another worker deletes can crash this one.
-                    snapshot = Snapshot(
-                        header, {key: file.get_tensor(key).clone() for key in file.offset_keys()}
-                    )
+                    snapshot = Snapshot(header, {key: file.get_tensor(key).clone() for key in names})
             except KeyError:
                 raise DamagedError(f"{where} was not written by gossipjob") from None
             except (SafetensorError, ValueError) as error:
