@@ -60,6 +60,6 @@ def test_on_a_slow_link_a_join_outlasts_the_timeout_and_parts_of_the_vector_mix(
     assert state_of(job, 1)["adam_step"] >= 30
     eventually(lambda: second.metric("gossip_consensus_distance_ratio"))
     second.takes_steps(30)
-    assert second.metric("gossip_peer_bits_per_value")[0] < 1
+    assert second.metric("gossip_peer_value_size_bytes")[0] < 1 / 8
     assert sum(first.metric("gossip_peer_failures_total") + second.metric("gossip_peer_failures_total")) == 0
     assert "fell behind" not in second.log.read_text()
