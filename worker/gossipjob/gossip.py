@@ -151,7 +151,8 @@ class Gossip:
             self._late = not joining.join(worker)
             if self._late:
                 finishing.take_final_model(worker)
-                log.warning(
+                log.log(
+                    logging.INFO if self._settings.run else logging.WARNING,  # it may be meant as a new run
                     "%s holds this job's final model already, so there is nothing to train. "
                     "To train anew, choose another output.",
                     self.out,
