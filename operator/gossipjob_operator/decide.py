@@ -11,11 +11,18 @@ from gossipjob.contract import Phase
 from gossipjob_operator import diagnosis
 from gossipjob_operator.job import Job
 from gossipjob_operator.ledger import Ledger, hang
-from gossipjob_operator.pod import Outcome, Pod
+from gossipjob_operator.pod import Ending, Outcome, Pod
 from gossipjob_operator.report import Report
 from gossipjob_operator.resource import UID_LABEL
 from gossipjob_operator.status import Is, Note, Slot, State, Status
 from gossipjob_operator.world import World
+
+DOUBT_SECONDS = 60  # for the readings to catch up with a worker's exit
+EXITED_EARLY = Ending(
+    Outcome.CRASHED,
+    "ExitedEarly",
+    "exited with 0 while the job was still training. Its command must pass on the script's exit code",
+)
 
 
 @dataclass(kw_only=True)
@@ -78,6 +85,8 @@ class _Decision:
         """Each current pod goes on as a worker, has finished the job, or is written off."""
         for pod in filter(self.ledger.is_current, self.pods):
             ending = pod.ending or hang(pod, self.world, self.spec.hang_timeout_seconds, self.now)
+            if ending and ending.outcome is Outcome.FINISHED and self.is_training():
+                ending = EXITED_EARLY if self.has_passed(pod.ended_at or self.now, DOUBT_SECONDS) else None
             if ending and ending.outcome is Outcome.FINISHED:
                 if not self.report.status.since(Is.TRAINED):
                     self.report.mark(Is.TRAINED, True, Note("Trained", f"Pod {pod.name} {ending.detail}"))
@@ -90,6 +99,16 @@ class _Decision:
             else:
                 self.ledger.retire(pod)
                 self.report.events.append(Note(ending.reason, f"Pod {pod.name} {ending.detail}"))
+
+    def is_training(self) -> bool:
+        """Whether a worker is in mid-job, so that another's exit code 0 cannot mean a final model."""
+        readings = (
+            each for pod in self.pods if not pod.ending for each in self.world.readings.get(pod.uid, ())
+        )
+        return not self.report.status.since(Is.TRAINED) and any(
+            each.phase == Phase.STEPPING and each.progress < 1 and each.idle_seconds < DOUBT_SECONDS / 2
+            for each in readings
+        )
 
     def advance(self) -> None:
         status, deadline = self.report.status, self.spec.active_deadline_seconds
@@ -111,12 +130,16 @@ class _Decision:
         status = self.report.status
         if status.since(Is.SUSPENDED):
             self.report.mark(Is.SUSPENDED, False, Note("Resumed", "The job resumes"))
+            self.ledger.start_afresh()
+        begun = self.pods or status.slots  # The budget follows the size until a worker has been told it.
         self.report.set(
             start_time=status.start_time or self.now,
-            starting_workers=status.starting_workers or self.spec.workers,
+            starting_workers=(status.starting_workers if begun else None) or self.spec.workers,
         )
         if confined := diagnosis.confinement(self.job, self.world):
             self.report.mark(Is.ON_ONE_NODE, True, confined)
+        elif status.since(Is.ON_ONE_NODE) and self.world.access_modes:
+            self.report.mark(Is.ON_ONE_NODE, False, Note("ReadWriteMany", "Workers may run on any node"))
 
         filled = {pod.index for pod in self.workers}
         vacant = [self.ledger.slot(index) for index in range(self.wanted) if index not in filled]
@@ -156,7 +179,10 @@ class _Decision:
         self.workers = [pod for pod in self.workers if pod.started_at]
         self.report.set(state=State.FINISHING, progress="100%", eta=None)
         self.report.explain(None)
-        if not self.workers:
+        if not self.workers and self.ledger.crashes:
+            message = f"The job has trained its model, but a script then crashed. {self.ledger.last_crash}"
+            self.end(Is.COMPLETE, Note("Complete", message, warning=True))
+        elif not self.workers:
             self.end(Is.COMPLETE, Note("Complete", "The job has trained its model"))
         elif out_of_time:
             message = f"The job has trained its model. Pod {self.workers[0].name} ran on, and was stopped"

@@ -16,6 +16,7 @@ from gossipjob_operator.world import World
 FIRST_BACKOFF = timedelta(seconds=5)
 LONGEST_BACKOFF = timedelta(minutes=5)
 HEALTHY_RUN = timedelta(minutes=10)
+SLOW_START = timedelta(minutes=10)  # allowed outside Gossip, however short the job's hang timeout
 NODES_REMEMBERED = 16
 CRASHES_TO_AVOID_NODE = 2
 
@@ -50,6 +51,12 @@ class Ledger:
             for index in self._slots:
                 self._update(index, crashes=0)
 
+    def start_afresh(self) -> None:
+        """On a resume. The user may have mended the job, and without a checkpoint it starts over."""
+        self._furthest_step = 0
+        for index in self._slots:
+            self._update(index, crashes=0, streak=0, retry_time=None)
+
     def retire(self, pod: Pod) -> None:
         """Move on to the next attempt, at no cost."""
         self._update(pod.index, attempt=pod.attempt + 1, retry_time=None)
@@ -82,8 +89,14 @@ class Ledger:
 
 
 def hang(pod: Pod, world: World, timeout: int, now: datetime) -> Ending | None:
-    """A worker hangs if it says that it is not stepping when it should be, or is too frozen to say."""
-    idle = [each.idle_seconds for each in world.readings.get(pod.uid, ()) if each.phase == Phase.STEPPING]
+    """A worker hangs if it says that it is not stepping when it should be, or cannot say."""
+    if pod.unready_since and now - pod.unready_since >= (
+        limit := max(timedelta(seconds=timeout), SLOW_START)
+    ):
+        detail = f"did not answer from inside Gossip for {limit.total_seconds():.0f} s (hangTimeoutSeconds)"
+        return Ending(Outcome.CRASHED, "Hung", detail)
+    working = (Phase.STEPPING, Phase.JOINING)
+    idle = [each.idle_seconds for each in world.readings.get(pod.uid, ()) if each.phase in working]
     frozen = now - world.frozen_since.get(pod.uid, now)
     if max([*idle, frozen.total_seconds()]) >= timeout:
         return Ending(Outcome.CRASHED, "Hung", f"took no step for {timeout} s (hangTimeoutSeconds)")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
 
-from gossipjob.contract import EXIT_TERMINATED
+from gossipjob.contract import EXIT_TERMINATED, error_line
 from gossipjob_operator.resource import KIND, WORKER_CONTAINER, Json
 from gossipjob_operator.status import Note
 
@@ -13,7 +13,7 @@ STOP_DEADLINE = 1
 """Setting `activeDeadlineSeconds` to this ends a pod's containers and, unlike deletion, keeps its logs."""
 
 # A pod's `status.reason` when the kubelet ended it for no fault of the script's.
-TAKEN_AWAY = {"Evicted", "Preempting", "Shutdown", "NodeShutdown", "Terminated", "DeadlineExceeded"}
+TAKEN_AWAY = {"Preempting", "Shutdown", "NodeShutdown", "Terminated", "DeadlineExceeded"}
 # A container's reason when its node restarted or its runtime lost track of it.
 LOST = {"ContainerStatusUnknown", "Unknown"}
 STARTING = {"ContainerCreating", "PodInitializing"}
@@ -45,7 +45,9 @@ class Pod:
     node: str | None = None
     ip: str | None = None
     started_at: datetime | None = None  # the worker's container
+    ended_at: datetime | None = None
     ready: bool = False
+    unready_since: datetime | None = None  # while its container runs
     silent: bool = False  # it answered its probe once, and no longer does
     obstacle: Note | None = None  # why it has not started
     ending: Ending | None = None
@@ -75,7 +77,9 @@ def read_pod(body: Json) -> Pod | None:
         node=spec.get("nodeName"),
         ip=status.get("podIP"),
         started_at=started_at,
+        ended_at=_time(state.get("terminated", {}).get("finishedAt")),
         ready=worker.get("ready", False),
+        unready_since=max(started_at, unready_at) if started_at and unready_at else None,
         silent=bool(started_at and unready_at and unready_at > started_at),
         obstacle=_obstacle(status),
         ending=_ending(metadata, status, state.get("terminated")),
@@ -92,9 +96,11 @@ def _ending(metadata: Json, status: Json, exited: Json | None) -> Ending | None:
         return Ending(Outcome.DISRUPTED, "Disrupted", f"was disrupted ({target.get('reason')})")
     if "deletionTimestamp" in metadata:
         return Ending(Outcome.DISRUPTED, "Deleted", "was deleted")
-    # A node under pressure turns new pods away as "Evicted" too. Replacing those at once would spin.
-    turned_away = status.get("reason") == "Evicted" and not status.get("containerStatuses")
-    if status.get("reason") in TAKEN_AWAY and not turned_away:
+    # An eviction under a node's pressure has the condition above. Without it, the pod broke a storage
+    # limit of its own, or was turned away on arrival. Replacing those at once would spin.
+    if status.get("reason") == "Evicted" and status.get("containerStatuses"):
+        return Ending(Outcome.CRASHED, "Evicted", f"was evicted: {status.get('message')}")
+    if status.get("reason") in TAKEN_AWAY:
         return Ending(Outcome.DISRUPTED, "Disrupted", f"was ended by its node: {status.get('message')}")
     if exited:
         return _exit(exited)
@@ -121,9 +127,8 @@ def _exit(exited: Json) -> Ending:
         detail = f"ran out of memory (exit code {code}): raise the memory limit in the template"
         return Ending(Outcome.CRASHED, "OOMKilled", detail)
     # The kubelet puts the end of the log in `message`, so the operator needs no right to read logs.
-    lines = exited.get("message", "").strip().splitlines()
-    last_line = f": {lines[-1].strip()[:500]}" if lines else ""
-    return Ending(Outcome.CRASHED, "Crashed", f"exited with code {code}{last_line}")
+    line = error_line(exited.get("message", ""))[:500]
+    return Ending(Outcome.CRASHED, "Crashed", f"exited with code {code}{line and f': {line}'}")
 
 
 def _obstacle(status: Json) -> Note | None:

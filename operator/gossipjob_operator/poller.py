@@ -63,7 +63,7 @@ class Poller:
                 idle = (each.idle_seconds for each in readings if each.phase == Phase.STEPPING)
                 self._alive_at[pod.uid] = now - timedelta(seconds=min(max([0, *idle]), timeout))
             # It takes a second witness, the kubelet's probe or a process of the same pod, to rule out
-            # that the network is at fault. A closed port is no hang: the script is past its training.
+            # that the network is at fault. A closed port is not frozen: the script is outside Gossip.
             if timed_out and (pod.silent or readings):
                 self.frozen_since[pod.uid] = was_frozen.get(pod.uid, now)
 

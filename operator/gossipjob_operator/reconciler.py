@@ -129,7 +129,8 @@ class Reconciler:
 
     async def _find_claim(self, job: Job) -> None:
         name = job.spec.output.claim_name
-        if name and self._access_modes is None and not job.status.completion_time:
+        stale = self._access_modes is None or job.status.since(Is.SUSPENDED)  # It may have been made anew.
+        if name and stale and not job.status.completion_time:
             claim = await self._client.get(CLAIMS.path(self._key.namespace, name))
             self._access_modes = claim["spec"]["accessModes"] if claim else None
 

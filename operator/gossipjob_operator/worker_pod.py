@@ -13,6 +13,7 @@ from gossipjob_operator.status import Slot
 
 GPU = "nvidia.com/gpu"
 OUTPUT_PATH = "/output"
+SPARE_OUTPUT_PATH = "/gossipjob-output"
 USER_ID = 1000
 GRACE_SECONDS = 120  # Enough to save a large checkpoint. A worker that is done sooner leaves sooner.
 LOST_NODE_SECONDS = 60  # Kubernetes would wait five minutes; a worker is cheaper to replace than that.
@@ -38,8 +39,7 @@ def worker_pod(job: Job, slot: Slot, *, one_node: bool) -> Json:
     worker = next((each for each in given if each["name"] == WORKER_CONTAINER), {"name": WORKER_CONTAINER})
     spec["containers"] = [worker, *(each for each in given if each is not worker)]
     _run(job, worker)
-    _set_environment(job, slot, spec, worker)
-    _mount(job, spec, worker)
+    _set_environment(job, slot, spec, worker, output=_mount(job, spec, worker))
     _restrict(spec)
     _place(job, spec, one_node)
 
@@ -64,7 +64,7 @@ def _run(job: Job, worker: Json) -> None:
     worker.setdefault("readinessProbe", probe)
 
 
-def _set_environment(job: Job, slot: Slot, spec: Json, worker: Json) -> None:
+def _set_environment(job: Job, slot: Slot, spec: Json, worker: Json, output: str) -> None:
     gossip, checkpoint = job.spec.gossip, job.spec.checkpoint
     resources = worker.get("resources", {})
     cpus = resources.get("limits", {}).get("cpu") or resources.get("requests", {}).get("cpu") or 1
@@ -73,7 +73,7 @@ def _set_environment(job: Job, slot: Slot, spec: Json, worker: Json) -> None:
         Env.WORKERS: job.status.starting_workers,
         Env.PEERS: f"{job.network_name}.{job.metadata.namespace}.svc:{GOSSIP_PORT}",
         Env.METRICS: f":{METRICS_PORT}",
-        Env.OUT: job.spec.output.url or f"{OUTPUT_PATH}/{job.metadata.name}",
+        Env.OUT: output,
         Env.RUN: job.metadata.uid,
         Env.RULE: gossip.rule,
         Env.FANOUT: gossip.fanout,
@@ -100,22 +100,35 @@ def _set_environment(job: Job, slot: Slot, spec: Json, worker: Json) -> None:
     worker["env"] = [each for each in environment if each["name"] not in replaced] + theirs
 
 
-def _mount(job: Job, spec: Json, worker: Json) -> None:
+def _mount(job: Job, spec: Json, worker: Json) -> str:
+    """Returns where the worker is to write."""
+
     def add(path: str, volume: Json) -> None:
         _add_missing(spec, "volumes", [volume], key="name")
         _add_missing(worker, "volumeMounts", [{"name": volume["name"], "mountPath": path}], key="mountPath")
 
     # DataLoader passes batches through /dev/shm, which is 64 MiB unless it is mounted.
     add("/dev/shm", {"name": "gossipjob-shm", "emptyDir": {"medium": "Memory"}})
+    path = OUTPUT_PATH
     if job.spec.output.claim_name:
         claim = {"claimName": job.spec.output.claim_name}
         # The kubelet cannot mount one claim as two volumes, so use the template's if it has one.
         same = (
             each for each in spec["volumes"] if claim.items() <= each.get("persistentVolumeClaim", {}).items()
         )
-        add(OUTPUT_PATH, next(same, {"name": "gossipjob-output", "persistentVolumeClaim": claim}))
+        volume: Json = next(same, {"name": "gossipjob-output", "persistentVolumeClaim": claim})
+        if volume["persistentVolumeClaim"].pop(
+            "readOnly", False
+        ):  # Only the template's own mounts are to be.
+            for container in spec["containers"] + spec.get("initContainers", []):
+                for mount in container.get("volumeMounts", []):
+                    mount.update({"readOnly": True} if mount["name"] == volume["name"] else {})
+        if any(mount["mountPath"].rstrip("/") == path for mount in worker["volumeMounts"]):
+            path = SPARE_OUTPUT_PATH  # Or the model would go to the template's volume, and be lost with it.
+        add(path, volume)
     elif job.spec.output.discard:
-        add(OUTPUT_PATH, {"name": "gossipjob-output", "emptyDir": {}})
+        add(path, {"name": "gossipjob-output", "emptyDir": {}})
+    return job.spec.output.url or f"{path}/{job.metadata.name}"
 
 
 def _restrict(spec: Json) -> None:

@@ -103,6 +103,8 @@ def test_gpus_are_shared_out_and_freed(ns, gpus):
 def test_after_the_first_exit_0_the_rest_end_by_themselves(ns):
     job = ns.submit(workers=3)
     job.until(workers="3/3")
+    for index in range(3):
+        ns.tell(f"job-{index}-0", "step/1000")
     ns.tell("job-1-0", "exit/0")
     job.until(state="Finishing")
     ns.kubectl("delete", "pod", "job-2-0")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gossipjob_operator.decide import decide
-from gossipjob_operator.status import Status
+from gossipjob_operator.status import Is, Status
 from gossipjob_operator.world import World
 from tests.operator.builders import CRASHED, EVICTED, at, job, pod
 
@@ -58,6 +58,8 @@ class Cluster:
         seen = self.history[max(0, len(self.history) - 1 - lag)]
         spec = {"workers": self.workers or 1, "suspend": not self.workers, "backoffLimit": 1000}
         plan = decide(job(status=self.status, **spec), World(pods=list(seen.values())), at(self.clock))
+        if self.status.since(Is.SUSPENDED) and not plan.status.since(Is.SUSPENDED):
+            self.crashes = [0] * WORKERS  # A resume forgives.
         self.status = plan.status
         actions = [(self.create, slot) for slot in plan.create] + [(self.stop, each) for each in plan.stop]
         actions += [(self.delete, each) for each in plan.delete]

@@ -121,7 +121,7 @@ def test_an_outage_that_crashes_every_worker_is_one_crash():
         ([reading(idle_seconds=60)], {}, True),
         ([reading(), reading(idle_seconds=60)], {}, True),
         ([reading(idle_seconds=999, phase=Phase.WAITING)], {}, False),
-        ([reading(idle_seconds=999, phase=Phase.JOINING)], {}, False),
+        ([reading(idle_seconds=999, phase=Phase.JOINING)], {}, True),
         ([], {}, False),
         ([], {"job-0-0": at(-59)}, False),
         ([], {"job-0-0": at(-60)}, True),
@@ -137,7 +137,50 @@ def test_only_a_worker_that_should_be_stepping_can_hang(readings, frozen_since, 
 def test_the_starting_size_is_that_of_the_first_run():
     queued = plan_for(job(workers=2, suspend=True))
     started = plan_for(after(queued, workers=4))
-    assert plan_for(after(started, workers=8)).status.starting_workers == 4
+    assert plan_for(after(started, workers=8), pod(0)).status.starting_workers == 4
+    assert plan_for(after(started, workers=3)).status.starting_workers == 3  # no pod was ever made
+
+
+@pytest.mark.parametrize(
+    ("timeout", "seconds", "hung"), [(60, 599, False), (60, 600, True), (999, 998, False)]
+)
+def test_a_script_that_stays_outside_gossip_hangs_too(timeout, seconds, hung):
+    outside = pod(0, ready=False, unready_since=at(-seconds))
+    assert actions(plan_for(job(workers=1, hangTimeoutSeconds=timeout), outside)) == (
+        "stop:0-0" if hung else ""
+    )
+
+
+@pytest.mark.parametrize(
+    ("other", "seconds", "state", "crashed"),
+    [
+        (reading(5), 59, "Running", False),
+        (reading(5), 60, "Running", True),
+        (reading(100), 0, "Finishing", False),
+        (reading(5, phase=Phase.WAITING), 0, "Finishing", False),
+        (reading(99, idle_seconds=30), 0, "Finishing", False),
+    ],
+)
+def test_exit_0_is_no_finish_while_another_worker_is_in_mid_job(other, seconds, state, crashed):
+    pods = pod(0, 0, FINISHED, ended_at=NOW), pod(1)
+    plan = plan_for(job(), *pods, now=at(seconds), readings={"job-0-0": [reading(4)], "job-1-0": [other]})
+    assert (plan.status.state, actions(plan), bool(plan.status.last_crash)) == (state, "", crashed)
+
+
+def test_a_crash_after_the_finish_is_named():
+    plan = plan_for(job(), pod(0, 0, CRASHED), pod(1, 0, FINISHED))
+    assert plan.status.state == "Complete"
+    assert "job-0-0 exited with code 1" in plan.status.message
+
+
+def test_a_resume_forgives_crashes_and_reads_the_claim_anew():
+    once = {"access_modes": ["ReadWriteOnce"], "readings": {"job-0-0": [reading(90)]}}
+    crashed = plan_for(job(output=CLAIM), pod(0), pod(1, 0, CRASHED), **once)
+    suspended = plan_for(after(crashed, output=CLAIM, suspend=True))
+    resumed = plan_for(after(suspended, output=CLAIM), access_modes=["ReadWriteMany"])
+    assert (actions(resumed), resumed.status.furthest_step) == ("+0-0 +1-1", 0)
+    assert suspended.status.since(Is.ON_ONE_NODE)
+    assert not resumed.status.since(Is.ON_ONE_NODE)
 
 
 def test_a_resume_waits_for_the_old_workers_to_save_but_not_for_ever():

@@ -127,3 +127,20 @@ def test_strangers_reach_the_metrics_ports_and_no_other():
 @given(st.from_regex(DNS_NAME, fullmatch=True), st.integers(1, 63))
 def test_any_job_name_gives_a_valid_service_name(name, repeats):
     assert re.fullmatch(r"[a-z][-a-z0-9]{0,61}[a-z0-9]", job((name * repeats)[:63]).network_name)
+
+
+def test_the_template_can_neither_displace_the_output_claim_nor_make_it_read_only():
+    volumes = [
+        {"name": "scratch", "emptyDir": {}},
+        {"name": "data", "persistentVolumeClaim": {"claimName": "models", "readOnly": True}},
+    ]
+    mounts = [{"name": "scratch", "mountPath": "/output/"}, {"name": "data", "mountPath": "/data"}]
+    template = {"spec": {"volumes": volumes, "containers": [{"name": "worker", "volumeMounts": mounts}]}}
+    spec = worker_pod(job(output={"claimName": "models"}, template=template), Slot(index=0), one_node=False)[
+        "spec"
+    ]
+    [worker] = spec["containers"]
+    assert {"name": "data", "persistentVolumeClaim": {"claimName": "models"}} in spec["volumes"]
+    assert {"name": "data", "mountPath": "/data", "readOnly": True} in worker["volumeMounts"]
+    assert {"name": "data", "mountPath": "/gossipjob-output"} in worker["volumeMounts"]
+    assert {"name": "GOSSIP_OUT", "value": "/gossipjob-output/job"} in worker["env"]

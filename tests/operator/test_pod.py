@@ -33,6 +33,13 @@ BAD_INIT = {"name": "fetch", "state": {"terminated": {"exitCode": 2, "message": 
         (body(exited(0)), Outcome.FINISHED, "final model"),
         (body(exited(143)), Outcome.DISRUPTED, "SIGTERM"),
         (body(exited(1, message="Traceback\nValueError: x\n\n")), Outcome.CRASHED, "code 1: ValueError: x"),
+        (body(exited(137) | {"reason": "Evicted"} | PREEMPTED), Outcome.DISRUPTED, "disrupted"),
+        (
+            body(exited(1, message="torch.AcceleratorError: ECC\nCompile with DSA")),
+            Outcome.CRASHED,
+            "Error: ECC",
+        ),
+        (body(exited(1, message="OSError: caught\ngossipjob: cannot join")), Outcome.CRASHED, "cannot join"),
         (body(exited(137)), Outcome.CRASHED, "code 137"),
         (body(exited(137, reason="OOMKilled")), Outcome.CRASHED, "out of memory"),
         (body(exited(137, reason="ContainerStatusUnknown")), Outcome.DISRUPTED, "lost"),
@@ -40,9 +47,9 @@ BAD_INIT = {"name": "fetch", "state": {"terminated": {"exitCode": 2, "message": 
         (body(exited(0) | PREEMPTED), Outcome.DISRUPTED, "PreemptionByScheduler"),
         (body(exited(0), deletionTimestamp="2030-01-01T00:00:00Z"), Outcome.DISRUPTED, "deleted"),
         (
-            body(exited(137) | {"reason": "Evicted", "message": "low on disk"}),
-            Outcome.DISRUPTED,
-            "low on disk",
+            body(exited(137) | {"reason": "Evicted", "message": "over its limit"}),
+            Outcome.CRASHED,
+            "over its limit",
         ),
         (body({"phase": "Failed", "reason": "Evicted", "message": "full"}), Outcome.CRASHED, "rejected"),
         (body({"phase": "Failed", "reason": "NodeShutdown"}), Outcome.DISRUPTED, "ended by its node"),
@@ -82,6 +89,7 @@ def test_a_worker_that_never_answered_is_not_silent(unready_at, silent):
     unready = condition("ContainersReady", "False", lastTransitionTime=at(unready_at).isoformat())
     status = worker(running={"startedAt": at(0).isoformat()}) | unready
     assert read_pod(body(status)).silent == silent
+    assert read_pod(body(status)).unready_since == at(max(unready_at, 0))
 
 
 def test_a_pod_that_only_borrows_the_label_is_ignored():

@@ -3,6 +3,7 @@
 The operator and the `gossipjob` command import this module, so it needs only the standard library.
 """
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -21,6 +22,13 @@ BIT_WIDTHS = (1, 2, 4, 8)
 MAX_WORKERS = 1024
 MAX_PEERS = 3
 """The most edges that a worker keeps, whatever the job's size."""
+
+
+def error_line(log: str) -> str:
+    """Why a worker crashed, from the end of its log: the last line, unless advice follows the exception."""
+    lines = [line.strip() for line in log.strip().splitlines()[-8:]] or [""]
+    errors = [line for line in lines if re.search(r"^gossipjob: |(^|: )[\w.]*(Error|Exception): ", line)]
+    return (errors or lines)[-1]
 
 
 class Env(StrEnum):

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from subprocess import PIPE, Popen
 from threading import Thread
 
-from gossipjob.contract import Env
+from gossipjob.contract import Env, error_line
 
 LEAVE_SECONDS = 120  # After one process fails, the others have this long to save and leave.
 GPUS = "CUDA_VISIBLE_DEVICES"
@@ -70,8 +70,8 @@ def _follow(rank: int, process: Popen[bytes]) -> tuple[int, str]:
     relaying.start()
     code = process.wait()
     relaying.join(timeout=1)  # A child that it left behind may hold the pipe open.
-    lines = tail.decode(errors="replace").strip().splitlines() or ["no message"]
-    return (code if code >= 0 else 128 - code), f"process {rank}: {lines[-1]}"
+    line = error_line(tail.decode(errors="replace")) or "no message"
+    return (code if code >= 0 else 128 - code), f"process {rank}: {line}"
 
 
 def main() -> None:

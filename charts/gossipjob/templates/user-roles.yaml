@@ -4,6 +4,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gossipjob-view
+  annotations:
+    helm.sh/resource-policy: keep  # As long as the jobs are.
   labels:
     {{- include "gossipjob.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-view: "true"
@@ -16,6 +18,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: gossipjob-edit
+  annotations:
+    helm.sh/resource-policy: keep  # As long as the jobs are.
   labels:
     {{- include "gossipjob.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
