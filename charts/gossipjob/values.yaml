@@ -15,6 +15,18 @@ crd:
 # How often a job's progress is read from its workers, and so the most often its status is written for it.
 pollSeconds: 10
 
+monitoring:
+  # These two are left out where prometheus-operator's CRDs are absent.
+  podMonitors: true
+  alerts: true
+  # On both, for your Prometheus to select them. kube-prometheus-stack wants {release: ITS-RELEASE}.
+  labels: {}
+  interval: 15s
+  # Where you serve a copy of docs/runbooks.md.
+  runbookUrl: docs/runbooks.md
+  # ConfigMaps for Grafana's sidecar.
+  dashboards: true
+
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 512Mi}

@@ -10,8 +10,10 @@ import logging
 from typing import Any
 
 import kopf
+from prometheus_client import start_http_server
 from yarl import URL
 
+from gossipjob.contract import METRICS_PORT
 from gossipjob_operator.client import PAGE_SIZE, Client
 from gossipjob_operator.controller import SELECTORS, Controller
 
@@ -20,7 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m gossipjob_operator", description="Run GossipJobs.")
     parser.add_argument("--namespace", action="append", default=[], help="one to serve (default: all)")
     parser.add_argument("--poll-seconds", type=float, default=10, help="between readings of a job's progress")
-    parser.add_argument("--health-host", help="the address at which to answer probes, on port 8080")
+    parser.add_argument("--health-host", help="where to answer probes (port 8080) and scrapes (9400)")
     return parser.parse_args()
 
 
@@ -61,7 +63,8 @@ def register_handlers(controller: Controller) -> None:
 
 async def serve(arguments: argparse.Namespace) -> None:
     register_handlers(Controller(await Client.connect(), arguments.namespace, arguments.poll_seconds))
-    host = arguments.health_host
+    if host := arguments.health_host:
+        start_http_server(METRICS_PORT, host)
     await kopf.operator(
         settings=kopf_settings(),
         standalone=True,

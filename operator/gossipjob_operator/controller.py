@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import aiohttp
 
+from gossipjob_operator import metrics
 from gossipjob_operator.cache import Cache, JobKey
 from gossipjob_operator.client import JOBS, PODS, POLICIES, SERVICES, UNREACHABLE, ApiError, Client, Kind
 from gossipjob_operator.poller import Poller
@@ -67,6 +68,7 @@ class Controller:
         uid = job["metadata"]["uid"] if job else None
         if key in self._running and self._running[key][0].uid != uid:
             self._running.pop(key)[1].cancel()
+            metrics.forget(key)
         if key in self._running:
             self._running[key][0].changed.set()
         elif uid:

@@ -29,6 +29,7 @@ EXITED_EARLY = Ending(
 class Plan:
     status: Status
     events: list[Note] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)  # the reason for each pod that is written off now
     create: list[Slot] = field(default_factory=list)
     stop: list[Pod] = field(default_factory=list)  # end the containers, keep the logs
     delete: list[Pod] = field(default_factory=list)
@@ -94,11 +95,16 @@ class _Decision:
                 self.ledger.retire(pod)
             elif ending is None:
                 self.workers.append(pod)
-            elif ending.outcome is Outcome.CRASHED:
-                self.report.events.append(self.ledger.charge(pod, ending, self.now))
             else:
-                self.ledger.retire(pod)
-                self.report.events.append(Note(ending.reason, f"Pod {pod.name} {ending.detail}"))
+                self.write_off(pod, ending)
+
+    def write_off(self, pod: Pod, ending: Ending) -> None:
+        self.plan.losses.append(ending.reason)
+        if ending.outcome is Outcome.CRASHED:
+            self.report.events.append(self.ledger.charge(pod, ending, self.now))
+        else:
+            self.ledger.retire(pod)
+            self.report.events.append(Note(ending.reason, f"Pod {pod.name} {ending.detail}"))
 
     def is_training(self) -> bool:
         """Whether a worker is in mid-job, so that another's exit code 0 cannot mean a final model."""

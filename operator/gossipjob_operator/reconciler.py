@@ -7,7 +7,7 @@ import secrets
 import time
 from datetime import UTC, datetime
 
-from gossipjob_operator import diagnosis, manifests
+from gossipjob_operator import diagnosis, manifests, metrics
 from gossipjob_operator.cache import Cache, JobKey
 from gossipjob_operator.client import (
     CLAIMS,
@@ -63,7 +63,8 @@ class Reconciler:
         while True:
             self.changed.clear()
             try:
-                wait, failures = await self._reconcile(), 0
+                with metrics.RECONCILE_SECONDS.time(), metrics.RECONCILE_ERRORS.count_exceptions():
+                    wait, failures = await self._reconcile(), 0
             except Exception as error:
                 failures += 1
                 wait = _retry_seconds(failures)
@@ -100,6 +101,7 @@ class Reconciler:
         if plan.status != job.status and not await self._write_status(job, plan):
             return None  # The job has changed, and the watch is about to say how.
         job = job.model_copy(update={"status": plan.status})
+        metrics.record(job, plan.losses)
         try:
             await self._act(job, plan)
         finally:

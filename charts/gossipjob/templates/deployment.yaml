@@ -38,6 +38,7 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 9400}
           # It answers once it has listed its jobs, and exits if it loses a watch for good.
           startupProbe:
             httpGet: {path: /healthz, port: health}
