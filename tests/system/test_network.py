@@ -59,7 +59,8 @@ def test_on_a_slow_link_a_join_outlasts_the_timeout_and_parts_of_the_vector_mix(
     second.takes_steps(1)
     assert state_of(job, 1)["adam_step"] >= 30
     eventually(lambda: second.metric("gossip_consensus_distance_ratio"))
+    network.shape(2e6)  # now one bit a weight takes five steps
+    eventually(lambda: second.metric("gossip_peer_value_size_bytes")[0] < 1 / 8)
     second.takes_steps(30)
-    assert second.metric("gossip_peer_value_size_bytes")[0] < 1 / 8
     assert sum(first.metric("gossip_peer_failures_total") + second.metric("gossip_peer_failures_total")) == 0
     assert "fell behind" not in second.log.read_text()
