@@ -73,7 +73,7 @@ def work(args):
         torch.manual_seed(1000 * args.seeds[0] + index)
         ddp = torch.nn.parallel.DistributedDataParallel(task.model)
         if method == "ddp":
-            ddp.register_comm_hook(None, default_hooks.bf16_compress_hook)
+            ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)  # the bf16 one needs NCCL
         elif method == "powersgd":
             state = powerSGD_hook.PowerSGDState(None, int(setting), start_powerSGD_iter=2)
             ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
