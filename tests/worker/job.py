@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from contextlib import closing, nullcontext, suppress
@@ -45,6 +46,7 @@ def listeners(pid):
 
 
 def _run(script, options, environment, folder, log, host):
+    os.setpgid(0, 0)  # so that its DataLoader's children can be ended with it
     if host:
         host.enter()
     os.environ.update(environment)
@@ -110,6 +112,8 @@ class Job:
     def __exit__(self, *_):
         for worker in self.workers:
             worker.process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(worker.process.pid, signal.SIGKILL)
             worker.process.join()
             print(f"--- {worker.log.name}\n{worker.log.read_text()}")
 

@@ -421,7 +421,6 @@ def test_a_stale_survivor_yields_to_a_better_checkpoint(job, interval):
 
 
 def slow_to_unwind(**options):
-    os.setsid()
     try:
         scripts.regression(**options)
     finally:
