@@ -168,9 +168,8 @@ class Replica:
             ):
                 raise GossipError(f"{name} is a slice of a larger tensor. Make it with `.contiguous()`.")
         groups = self.optimizer.state_dict()["param_groups"]
-        Snapshot.of(
-            {"user": self._user_state(), "optimizer": groups}
-        )  # fail now, not at the first checkpoint
+        # What cannot be saved must fail now, not at the first checkpoint.
+        Snapshot.of({"user": self._user_state(), "optimizer": groups})
         mixed = set(self.trained.values())
         for tensor in (each for group in self.optimizer.param_groups for each in group["params"]):
             if tensor.requires_grad and tensor not in mixed:

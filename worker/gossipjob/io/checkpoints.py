@@ -86,9 +86,11 @@ class Checkpoints:
             with self._output.explaining("save a checkpoint to"):
                 self._output.save(f"{FOLDER}/{ledger.work:012d}-{ledger.lineage}.safetensors", snapshot)
                 self.saw_model = self._output.exists(MODEL)
-            self._safe_at, self.saw_work = self._begun_at, self.most_work()
+            with self._output.explaining("read"):
+                stored = list(self._stored())
+            self._safe_at, self.saw_work = self._begun_at, max((work for work, _, _ in stored), default=0)
             with self._output.explaining("thin the checkpoints in"):
-                own = {work: name for work, lineage, name in self._stored() if lineage == ledger.lineage}
+                own = {work: name for work, lineage, name in stored if lineage == ledger.lineage}
                 for work in own.keys() - keep(own):
                     self._output.remove(own[work])
                 self._output.sweep()
