@@ -9,21 +9,16 @@ import secrets
 import time
 from typing import Any, NoReturn
 
-import torch
-from torch import Tensor
-
+from gossipjob.averaging import average
 from gossipjob.contract import EXIT_TERMINATED, MODEL, Phase
 from gossipjob.errors import GossipError
 from gossipjob.io.output import DamagedError
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.joining import foreign, is_finished, take_better_checkpoint
-from gossipjob.rules.ledger import Ledger, Standing
+from gossipjob.rules.ledger import Ledger
 from gossipjob.worker import Worker
 
 log = logging.getLogger("gossipjob")
-
-# Replicas are close, and the mean of this many has little of their noise left. All 256 would take long.
-_MOST_AVERAGED = 16
 
 
 def finish(worker: Worker) -> bool:
@@ -128,25 +123,8 @@ def _agree_on_a_model(worker: Worker) -> bool:
         elif worker.is_first(Phase.WAITING):
             take_better_checkpoint(worker)
             if own := worker.snapshot("weights"):
-                return _publish(worker, _average(worker, own.state()))
+                return _publish(worker, average(worker, own.state()))
         worker.pause()
-
-
-def _average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Integer buffers stay this worker's, and a value that all share stays exactly as it is."""
-    types = {name: tensor.dtype for name, tensor in mean.items()}
-    count = 1
-    for peer in worker.others(Phase.WAITING)[: _MOST_AVERAGED - 1]:
-        fetched = worker.fetch(peer, "weights")
-        if not fetched or worker.ledger.standing(fetched[1], worker.slack) != Standing.LEVEL:
-            continue
-        worker.ledger = worker.ledger.merge(fetched[1])
-        count += 1
-        for name, theirs in fetched[0].items():
-            if theirs.is_floating_point():
-                ours = mean[name].to(torch.promote_types(types[name], torch.float32))
-                mean[name] = ours.where(ours == theirs, ours.lerp(theirs.to(ours.dtype), 1 / count))
-    return {name: tensor.to(types[name]) for name, tensor in mean.items()}
 
 
 def _publish(worker: Worker, weights: dict[str, Any]) -> bool:
