@@ -2,16 +2,21 @@
 
 One worker averages everyone's weights and publishes them by create-if-absent. If it dies the next does,
 and if two try, the first wins. Every worker then loads what was published, so all hold the same.
+The script's export reaches the output first, so a job that has its model has that too.
 """
 
 import logging
 import secrets
 import time
-from typing import Any, NoReturn
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn, TypeVar
 
 from gossipjob.averaging import average
 from gossipjob.contract import EXIT_TERMINATED, MODEL, Phase
 from gossipjob.errors import GossipError
+from gossipjob.io import exports
 from gossipjob.io.output import DamagedError
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.joining import foreign, is_finished, take_better_checkpoint
@@ -20,8 +25,11 @@ from gossipjob.worker import Worker
 
 log = logging.getLogger("gossipjob")
 
+Export = Callable[[Path], object]
+T = TypeVar("T")
 
-def finish(worker: Worker) -> bool:
+
+def finish(worker: Worker, export: Export | None) -> bool:
     """Wait for the job's end and take its final weights. Returns whether this worker made them."""
     made = False
     if not worker.checkpoints.saw_model:
@@ -29,7 +37,7 @@ def finish(worker: Worker) -> bool:
         worker.vitals.suspect = True
         worker.enter(Phase.WAITING)
         _wait_for_the_end(worker)
-        made = _agree_on_a_model(worker)
+        made = _agree_on_a_model(worker, export)
     take_final_model(worker)
     worker.enter(Phase.FINISHED)
     deadline = time.monotonic() + worker.settings.timeout
@@ -109,7 +117,7 @@ def _wait_for_the_end(worker: Worker) -> None:
         worker.gossip(None)
 
 
-def _agree_on_a_model(worker: Worker) -> bool:
+def _agree_on_a_model(worker: Worker, export: Export | None) -> bool:
     while True:
         worker.gossip(None)
         finished = worker.others(Phase.FINISHED)
@@ -118,21 +126,46 @@ def _agree_on_a_model(worker: Worker) -> bool:
         if finished:
             if fetched := worker.fetch(secrets.choice(finished), "weights"):
                 worker.ledger = fetched[1]
-                _publish(worker, fetched[0])
+                _publish(worker, fetched[0], export)
                 return False
         elif worker.is_first(Phase.WAITING):
             take_better_checkpoint(worker)
             if own := worker.snapshot("weights"):
-                return _publish(worker, average(worker, own.state()))
+                return _publish(worker, average(worker, own.state()), export)
         worker.pause()
 
 
-def _publish(worker: Worker, weights: dict[str, Any]) -> bool:
+def _publish(worker: Worker, weights: dict[str, Any], export: Export | None) -> bool:
+    output, model = worker.output, Snapshot(worker.header(), weights)
+    if not export:
+        return _persist(worker, lambda: output.save(MODEL, model))
+    if not _persist(worker, lambda: exports.is_chosen(output)):
+        worker.replica.load_weights(weights)
+        save_now(worker)  # beforehand, as the export may change the model, or run out of memory
+        with TemporaryDirectory(prefix="gossipjob-export-") as folder:
+            _run_export(worker, export, Path(folder))
+            _persist(worker, lambda: exports.offer(output, model, Path(folder)))
+    return _persist(worker, lambda: exports.deliver(output))
+
+
+def _run_export(worker: Worker, export: Export, folder: Path) -> None:
+    try:
+        export(folder)
+    except (Exception, SystemExit) as error:
+        log.exception("the export raised an exception")
+        raise GossipError(
+            f"the export failed with {error!r}, so the job is not finished. Its work is in a checkpoint in "
+            f"{worker.output.url}: fix the export, and run the same command on the same output."
+        ) from error
+
+
+def _persist(worker: Worker, attempt: Callable[[], T]) -> T:
+    """All the job's work is at stake, so wait for storage that is away or full."""
     deadline = time.monotonic() + 6 * worker.settings.timeout
     while True:
         try:
             with worker.output.explaining("save the final model to"):
-                return worker.output.save(MODEL, Snapshot(worker.header(), weights))
+                return attempt()
         except GossipError as error:
             if time.monotonic() > deadline:
                 raise

@@ -48,6 +48,9 @@ class Gossip:
         max_grad_norm: Where the script clips, so that clipped steps can be counted.
         masters: For a model in half precision, each parameter's fp32 master. Gossip mixes and saves
             the masters, and copies them to the model after each step.
+        export: Writes more final files, such as a config or adapters, into the folder that it is given.
+            One worker calls it, with the final weights in the model. The job is not done until they are
+            in the output's `export/`.
         out, rule, fanout, bits: Defaults for the environment variables of those names.
     """
 
@@ -62,6 +65,7 @@ class Gossip:
         state: MutableMapping[str, Any] | None = None,
         max_grad_norm: float | None = None,
         masters: Mapping[Tensor, Tensor] | None = None,
+        export: finishing.Export | None = None,
         out: object = None,
         rule: str | None = None,
         fanout: int | None = None,
@@ -74,6 +78,8 @@ class Gossip:
             raise GossipError(
                 f"state is a {type(state).__name__}, but must be a dict, such as {{'ema': ema}}."
             )
+        if export is not None and not callable(export):
+            raise GossipError(f"export is {export!r}, but must be a function that takes a folder.")
         self._settings = Settings.read(out=out, rule=rule, fanout=fanout, bits=bits)
         self._replica = Replica(
             model,
@@ -84,6 +90,7 @@ class Gossip:
             masters=masters or {},
         )
         self._model, self._steps, self._max_grad_norm = model, steps, max_grad_norm
+        self._export = export
         self._joined: Worker | None = None
         self._late = False  # the job had finished before this worker came
         self._made_model: bool | None = None  # None until the job has finished
@@ -116,7 +123,8 @@ class Gossip:
     @property
     def leader(self) -> bool:
         """True on one worker, which changes if it dies. After the block, on the one that saved the model."""
-        return self._worker.is_first(Phase.STEPPING) if self._made_model is None else self._made_model
+        worker = self._worker
+        return worker.is_first(worker.mesh.me.phase) if self._made_model is None else self._made_model
 
     @property
     def job_id(self) -> str:
@@ -177,7 +185,7 @@ class Gossip:
                 return
             if self._late:
                 finishing.take_final_model(worker)  # again, as a loop that ignores `done` has trained it
-            self._made_model = not self._late and finishing.finish(worker)
+            self._made_model = not self._late and finishing.finish(worker, self._export)
             if self._settings.run or self._settings.peers:  # else the output itself refuses a second job
                 _finished_outputs.add(self.out)
             self._summarise({})

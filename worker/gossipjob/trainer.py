@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -45,7 +47,7 @@ class Trainer:
             micro-batch before that moves to the device. By default, the length of the first tensor.
         empty_cache_every: Steps between calls to `torch.cuda.empty_cache`.
         device: By default the model's GPU, else CUDA if there is one, else the CPU.
-        gossip_options: For `Gossip`, such as `scheduler`, `state` and `rule`.
+        gossip_options: For `Gossip`, such as `scheduler`, `state`, `export` and `rule`.
     """
 
     gossip: Gossip
@@ -89,6 +91,8 @@ class Trainer:
         self._max_grad_norm = max_grad_norm
         self._sample_size = sample_size
         self._empty_cache_every = empty_cache_every
+        if half_weights and callable(export := gossip_options.get("export")):
+            gossip_options["export"] = partial(self._export_masters, export)
         self._gossip_options: dict[str, Any] = dict(gossip_options, steps=steps, max_grad_norm=max_grad_norm)
         self._steps_taken = 0
         self._closing: ExitStack[Any] | None = None
@@ -149,6 +153,12 @@ class Trainer:
         if self._empty_cache_every and self._steps_taken % self._empty_cache_every == 0:
             torch.cuda.empty_cache()
         return StepResult(loss, grad_norm, logs)
+
+    def _export_masters(self, export: Callable[[Path], object], folder: Path) -> None:
+        """The export sees the model as the script will after the block: in fp32."""
+        assert self._half
+        self._half.restore()
+        export(folder)
 
     def _accumulate(self, sized: list[tuple[Any, int]]) -> tuple[Tensor, Logs]:
         total = sum(size for _, size in sized)

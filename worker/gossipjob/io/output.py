@@ -75,6 +75,39 @@ class Output:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
 
+    def remove_folder(self, name: str) -> None:
+        self._fs.invalidate_cache()
+        self._fs.rm(self._path(name), recursive=True)
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._fs.cat_file(self._path(name)))
+
+    def upload(self, source: Path, name: str) -> None:
+        if self._local:
+            self._put(name, lambda path: shutil.copyfile(source, path))
+        else:
+            self._fs.put_file(str(source), self._path(name))
+
+    def download(self, name: str, target: Path) -> None:
+        if self._local:
+            with suppress(OSError):  # a link saves the copy, where the file system has them
+                os.link(self._path(name), target)
+                return
+        self._fs.get_file(self._path(name), str(target))
+
+    def copy(self, source: str, name: str) -> None:
+        self._put(name, lambda path: self.download(source, path))
+
+    def create(self, name: str, write: Callable[[Path], object]) -> bool:
+        """Store the file that `write` makes, unless there is one of that name. Returns whether it did."""
+        try:
+            self._put(name, write, exclusive=True)
+        except OSError:  # which kind means "it exists" differs from one store to the next
+            if self.exists(name):
+                return False
+            raise
+        return True
+
     def save(self, name: str, snapshot: Snapshot) -> bool:
         """Write a safetensors file, unless there is one of that name. Returns whether it did."""
         header = {**snapshot.header, "format": FORMAT, "crc32": _checksum(snapshot)}
@@ -85,13 +118,7 @@ class Output:
             save_file(snapshot.tensors, path, {"format": "pt", "gossipjob": json.dumps(header)})
             path.chmod(mode)
 
-        try:
-            self._put(name, write, exclusive=True)
-        except OSError:  # which kind means "it exists" differs from one store to the next
-            if self.exists(name):
-                return False
-            raise
-        return True
+        return self.create(name, write)
 
     def load(self, name: str) -> Snapshot:
         where = f"{self.url}/{name}"
@@ -117,7 +144,7 @@ class Output:
     def summarise(self, defaults: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         """Put `values` in the summary, and those `defaults` that it lacks."""
         with self._locked():
-            old = json.loads(self._fs.cat_file(self._path(SUMMARY))) if self.exists(SUMMARY) else None
+            old = json.loads(self.read(SUMMARY)) if self.exists(SUMMARY) else None
             if (new := {**defaults, **(old or {}), **values}) != old:
                 text = json.dumps(new, indent=2) + "\n"
                 self._put(SUMMARY, lambda path: path.write_text(text))
