@@ -14,6 +14,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 
 from gossipjob import Gossip, GossipError
 from gossipjob.settings import Address, Settings
@@ -124,6 +131,28 @@ def test_each_epoch_is_a_new_order_of_the_whole_dataset(loader_workers, drop_las
     assert first != second
 
 
+@pytest.mark.parametrize(
+    ("loader", "given", "like"),
+    [
+        ({"batch_size": 4}, {}, {"shuffle": False}),
+        ({"batch_size": 4}, {"shuffle": True, "seed": 3}, {"seed": 3}),
+        ({"batch_size": 4, "shuffle": True, "drop_last": True}, {}, {"drop_last": True}),
+        ({"batch_size": 4, "sampler": DistributedSampler(range(10), 2, 1, seed=5)}, {}, {"seed": 5}),
+        ({"batch_sampler": BatchSampler(RandomSampler(range(10)), 4, True)}, {}, {"drop_last": True}),
+    ],
+)
+def test_a_loader_gives_what_its_dataset_and_options_would(loader, given, like):
+    assert batches(DataLoader(range(10), **loader), 6, **given) == batches(range(10), 6, batch_size=4, **like)
+
+
+def test_a_loader_keeps_its_collate_function_and_its_processes():
+    def collate(samples):
+        return torch.tensor([sum(samples), torch.utils.data.get_worker_info().num_workers])
+
+    loader = DataLoader(range(4), 2, collate_fn=collate, num_workers=1, persistent_workers=True)
+    assert batches(loader, 3) == [[1, 1], [5, 1], [1, 1]]
+
+
 def test_a_new_call_goes_on_where_the_last_left_off():
     with Gossip(*linear(), steps=6) as gossip:
         seen = Counter()
@@ -169,7 +198,15 @@ def test_a_stream_cycles_and_a_generator_ends_the_loop():
         ([1], {"batch_size": 0}, "batch_size, not 0"),
         (iter([]), {}, "stream .* is empty"),
         ([1], {"sampler": [0]}, "takes no `sampler`"),
-        (torch.utils.data.DataLoader([1]), {}, "not a DataLoader"),
+        (DataLoader([1], 2), {"batch_size": 3}, "batch size of its own"),
+        (DataLoader([1], None), {}, "batch_size is None"),
+        (DataLoader([1], batch_sampler=[[0]]), {}, "batch_sampler is a list"),
+        (
+            DataLoader([1], sampler=WeightedRandomSampler([1], 1)),
+            {},
+            "a WeightedRandomSampler.*loader yourself",
+        ),
+        (DataLoader([1, 2], sampler=RandomSampler([1])), {}, "a part of the dataset"),
     ],
 )
 def test_data_that_cannot_be_shared_out_is_refused(dataset, options, complaint):

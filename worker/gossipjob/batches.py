@@ -66,12 +66,10 @@ class Feeds:
         self._datasets: dict[str, object] = {}
 
     def load(
-        self, dataset: Any, batch_size: int | None, shuffle: bool, seed: int, **options: Any
+        self, dataset: Any, batch_size: int | None, shuffle: bool = True, seed: int = 0, **options: Any
     ) -> Iterator[Any]:
         if unusable := options.keys() & {"sampler", "batch_sampler", "in_order"}:
             raise GossipError(f"gossip.batches decides the order, so it takes no `{min(unusable)}`.")
-        if isinstance(dataset, DataLoader):
-            raise GossipError("gossip.batches takes the dataset and the loader's options, not a DataLoader.")
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             key = self._key(dataset, f"stream/{batch_size}")
             reader = _from_stream(DataLoader(_as_stream(dataset), batch_size, **options), self.by_key[key])

@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
-from gossipjob import finishing, joining
+from gossipjob import finishing, joining, loaders
 from gossipjob.batches import Feeds
 from gossipjob.contract import Phase
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.io.http import serve_http
 from gossipjob.openings import Openings
 from gossipjob.replica import Replica
+from gossipjob.schedules import Schedules
 from gossipjob.settings import Settings
 from gossipjob.telemetry import Telemetry
 from gossipjob.vitals import Vitals
@@ -90,7 +92,7 @@ class Gossip:
             masters=masters or {},
         )
         self._model, self._steps, self._max_grad_norm = model, steps, max_grad_norm
-        self._export = export
+        self._scheduler, self._export = scheduler, export
         self._joined: Worker | None = None
         self._late = False  # the job had finished before this worker came
         self._made_model: bool | None = None  # None until the job has finished
@@ -147,6 +149,7 @@ class Gossip:
             worker = self._joined = Worker(self._replica, vitals, self._settings, self._steps)
             closing.callback(worker.close)
             self._feeds = Feeds(worker)
+            self._schedules = Schedules(worker, self._scheduler)
             self._telemetry = Telemetry(worker)
             if self._settings.metrics:
                 registry = CollectorRegistry()
@@ -192,13 +195,28 @@ class Gossip:
             log.info("finished at step %d; the model is in %s", self.job_step, self.out)
 
     def batches(
-        self, dataset: Any, batch_size: int | None = 1, *, shuffle: bool = True, seed: int = 0, **options: Any
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        *,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        **options: Any,
     ) -> Iterator[Any]:
         """This worker's batches, through as many epochs as the job takes. `options` are DataLoader's.
 
-        `seed` must be the same on all workers. A stream is read in its own order.
+        A dataset is shuffled by default, with a `seed` that must be the same on all workers. A stream is
+        read in its own order. A DataLoader brings its dataset, batch size, kind of order and options.
         """
         worker = self._worker
+        arguments: dict[str, Any] = {"dataset": dataset, "batch_size": batch_size}
+        if isinstance(dataset, DataLoader):
+            arguments = loaders.arguments_of(dataset)
+            if batch_size not in (1, arguments["batch_size"]):
+                raise GossipError(f"the DataLoader has a batch size of its own. Leave out {batch_size}.")
+        order: dict[str, Any] = {
+            name: value for name, value in {"shuffle": shuffle, "seed": seed}.items() if value is not None
+        }
 
         def timed(source: Iterator[Any]) -> Iterator[Any]:
             while not self.done:
@@ -208,7 +226,7 @@ class Gossip:
                 worker.vitals.spend("data")
                 yield batch
 
-        return timed(self._feeds.load(dataset, batch_size, shuffle, seed, **options))
+        return timed(self._feeds.load(**arguments | order | options))
 
     def step(
         self,
@@ -235,6 +253,8 @@ class Gossip:
             sum(feed.samples for feed in self._feeds.by_key.values()) if samples is None else samples
         )
         vitals.step(loss, grad_norm)
+        self._replica.check_parameters()
+        self._schedules.check()
         worker.gossip({key: feed.trained() for key, feed in self._feeds.by_key.items()})
         if worker.terminated and not self.done:
             finishing.leave(worker)
@@ -265,7 +285,6 @@ class Gossip:
 
     def _check(self) -> None:
         self._checked_at = time.monotonic()
-        self._replica.check_parameters()
         self._openings.check()
         now = self._telemetry.reading()
         loss = "" if now.loss is None else f", loss {now.loss:.4f}"

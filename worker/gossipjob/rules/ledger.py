@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from gossipjob.rules.plan import Done
+from gossipjob.rules.rates import Rates
 
 
 class Standing(Enum):
@@ -28,6 +29,7 @@ class Ledger:
     counts: Mapping[str, int] = field(default_factory=dict)  # each has one writer, and only grows
     data: Mapping[str, Done] = field(default_factory=dict)  # by dataset
     saved: int = 0  # the work at the last checkpoint that anyone began
+    rates: Rates | None = field(default=None, compare=False)  # of these weights' last step; never merged
 
     @cached_property
     def work(self) -> int:
@@ -84,10 +86,12 @@ class Ledger:
             "counts": self.counts,
             "data": data,
             "saved": self.saved,
+            "rates": self.rates,
         }
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        rates = fields.get("rates")
         return cls(
             lineage=str(fields["lineage"]),
             workers=int(fields["workers"]),
@@ -95,6 +99,7 @@ class Ledger:
             counts={key: int(count) for key, count in fields["counts"].items()},
             data={key: Done(int(floor), int(mask, 16)) for key, (floor, mask) in fields["data"].items()},
             saved=int(fields["saved"]),
+            rates=Rates(int(rates[0]), tuple(map(float, rates[1]))) if rates else None,
         )
 
 

@@ -1,0 +1,110 @@
+"""What a script derives from the job's position: its learning rate, and its experiment tracker's run."""
+
+import logging
+import math
+import random
+import signal
+import time
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+import torch
+
+from gossipjob import Gossip
+from gossipjob.rules.rates import Rates, RateWatch
+from tests.worker.job import eventually
+
+
+def warm_then_cosine(step):
+    return min(1, (step + 1) / 20) * (1 + math.cos(step / 100)) / 2
+
+
+def mismatches(rate, seed):
+    """Workers of speeds 4, 4 and 1 who hear of the job, and of each other, late."""
+    chance, watches, latest = random.Random(seed), [RateWatch() for _ in range(3)], {}
+    work, taken = [0] * 3, [0] * 3
+    for total in range(900):
+        (index,) = chance.choices(range(3), [4, 4, 1])
+        work[index] = max(work[index] + 1, total - chance.randrange(8))
+        taken[index] += 1
+        own = Rates(work[index] // 3, (1.0, rate(work[index] / 3, taken[index])))
+        if found := watches[index].step(own, {peer: each for peer, each in latest.items() if peer != index}):
+            yield found
+        latest[index] = own
+
+
+@pytest.mark.parametrize(
+    ("rate", "reported"),
+    [
+        (lambda position, _: warm_then_cosine(int(position)), False),
+        (lambda position, _: warm_then_cosine(position), False),
+        (lambda position, _: random.Random(int(position)).random(), False),
+        (lambda _, taken: warm_then_cosine(taken), True),
+    ],
+    ids=["job_step", "progress", "erratic", "own count"],
+)
+def test_only_a_rate_that_ignores_the_job_is_a_mismatch(rate, reported):
+    for seed in range(10):
+        assert {found.group for found in mismatches(rate, seed)} == ({1} if reported else set())
+
+
+def skewed(clock):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9) if clock == "scheduler" else None
+    with Gossip(model, optimizer, steps=200, scheduler=scheduler) as gossip:
+        taken = 0
+        while not gossip.done:
+            if not scheduler:
+                optimizer.param_groups[0]["lr"] = 0.9 ** (gossip.job_step if clock == "job_step" else taken)
+            optimizer.step()
+            time.sleep(0.012 if gossip.index else 0.003)
+            gossip.step()
+            taken += 1
+
+
+@pytest.mark.parametrize(("clock", "most"), [("scheduler", 0), ("job_step", 0), ("own count", 1)])
+def test_a_rate_that_differs_between_skewed_workers_is_reported_once(job, clock, most):
+    workers = job.start_all(2, script=skewed, clock=clock)
+    assert [worker.exit_code() for worker in workers] == [0, 0]
+    assert max(worker.log.read_text().count("learning rate differs") for worker in workers) == most
+
+
+@pytest.mark.parametrize(("length", "warnings"), [(5, 1), (100, 0)], ids=["in epochs", "in steps"])
+def test_a_schedule_in_epochs_is_reported(length, warnings, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("gossipjob"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("gossipjob"), "propagate", False)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
+    with Gossip(model, optimizer, steps=100, scheduler=scheduler) as gossip:
+        while not gossip.done:
+            gossip.step()
+    assert caplog.text.count("learning rate has fallen") == warnings
+
+
+def track(gossip, **_):
+    if gossip.leader:
+        with Path("tracker").open("a") as file:
+            file.write(f"{gossip.job_id} {gossip.index}\n")
+
+
+def test_one_tracker_run_goes_on_through_a_failover_and_a_resume(job):
+    def entries():
+        file = job.folder / "tracker"
+        return [tuple(line.split()) for line in file.read_text().splitlines()] if file.exists() else []
+
+    first, second = job.start_all(2, on_step=track)
+    eventually(entries)
+    second.takes_steps()
+    first.signal(signal.SIGKILL)
+    eventually(lambda: entries()[-1][1] == "1")
+    second.signal(signal.SIGTERM)
+    assert second.exit_code() == 143
+    last = job.start(0, 1, on_step=track)
+    eventually(lambda: entries()[-1][1] == "0")
+    job.end_loops()
+    assert last.exit_code() == 0
+    run = job.summary()["job_id"]
+    assert [entry for entry, _ in groupby(entries())] == [(run, "0"), (run, "1"), (run, "0")]
