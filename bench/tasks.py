@@ -96,7 +96,7 @@ class Task(ABC):
 class Gpt(Task):
     """The example's GPT on the given text, with AdamW."""
 
-    peak_rate, batch_size = 2e-3, 8
+    peak_rate, batch_size = 1.5e-3, 8
 
     def read(self, text):
         return _windows(text)
