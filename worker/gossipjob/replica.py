@@ -1,5 +1,6 @@
 """The script's objects that make up a worker's state: model, optimizer, scheduler, scaler and its own."""
 
+import json
 import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
 from hashlib import sha256
@@ -11,9 +12,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from gossipjob import moments
 from gossipjob.errors import GossipError
 from gossipjob.io.snapshot import Snapshot, savable_part
 from gossipjob.io.wire import raw_bytes
+from gossipjob.parameters import Parameters, plain
 
 
 class Replica:
@@ -36,13 +39,19 @@ class Replica:
         self._halves = [half for half in masters if half.requires_grad]
         self._ticks = 0
         self._last_epoch = getattr(scheduler, "last_epoch", None)
-        self.trained = self._trained()
+        self._parameters = Parameters(model, optimizer, masters)
+        self.trained = self._parameters.mixed
         self._check()
         # Buffers can be poisoned too, but some, such as masks, are infinite by design.
         buffers = (
             name for name, each in self.tensors().items() if name not in self.trained and all_finite([each])
         )
         self.finite_names = [*self.trained, *buffers]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """Muon and SparseAdam need a second one, which the script passes in `state`."""
+        return [self.optimizer, *(each for each in self._state.values() if isinstance(each, Optimizer))]
 
     def shapes(self) -> dict[str, str]:
         return {name: str(list(tensor.shape)) for name, tensor in self.tensors().items()}
@@ -56,8 +65,10 @@ class Replica:
         return layout
 
     def digest(self) -> str:
-        digest = sha256()
-        for tensor in self.tensors().values():
+        """Of the weights and the script's own state, which are all that untrained workers can differ in."""
+        own = Snapshot.of(self._user_state())
+        digest = sha256(json.dumps(own.header).encode())
+        for tensor in [*self.tensors().values(), *own.tensors.values()]:
             digest.update(raw_bytes(tensor.cpu().contiguous()))
         return digest.hexdigest()
 
@@ -65,17 +76,26 @@ class Replica:
         """The model's `state_dict`, with master weights in place and an uncompiled model's names."""
         entries = self._model.state_dict(keep_vars=True).items()
         return {
-            _plain(name): self._masters.get(value, value).detach() if isinstance(value, Tensor) else value
+            plain(name): self._masters.get(value, value).detach() if isinstance(value, Tensor) else value
             for name, value in entries
         }
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.weights().items() if isinstance(value, Tensor)}
 
+    def frozen(self) -> dict[str, Tensor]:
+        """The parameters that are not mixed, such as the base under LoRA's adapters."""
+        trained = set(self.trained.values())
+        entries = self._model.state_dict(keep_vars=True).items()
+        held = {
+            name: self._masters.get(each, each) for name, each in entries if isinstance(each, nn.Parameter)
+        }
+        return {plain(name): each.detach() for name, each in held.items() if each not in trained}
+
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         entries = self._model.state_dict(keep_vars=True)
         for name, value in entries.items():
-            entries[name] = weights.get(_plain(name), value)
+            entries[name] = weights.get(plain(name), value)
             if isinstance(value, Tensor) and value in self._masters:
                 self._masters[value].detach().copy_(entries[name])
         self._model.load_state_dict(entries)
@@ -83,7 +103,7 @@ class Replica:
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.weights(),
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": moments.state_of(self.optimizer, self._parameters.names()),
             "scheduler": self._scheduler and savable_part(self._scheduler.state_dict()),
             "ticks": self._ticks,
             "scaler": self.scaler and self.scaler.state_dict(),
@@ -93,20 +113,24 @@ class Replica:
     def load_state_dict(self, state: Mapping[str, Any], *, keep_settings: bool = False) -> None:
         """With `keep_settings`, the rates and the schedule stay as the script has set them."""
         self.load_weights(state["model"])
-        groups = (self.optimizer.state_dict() if keep_settings else state["optimizer"])["param_groups"]
-        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        names, user = self._parameters.names(), dict(state["user"])
+        moments.restore(self.optimizer, state["optimizer"], names, keep_settings=keep_settings)
+        for name, each in self._state.items():
+            if isinstance(each, Optimizer) and name in user:
+                moments.restore(each, user.pop(name), names)
         if self._scheduler and state["scheduler"] and not keep_settings:
             self._scheduler.load_state_dict(self._scheduler.state_dict() | state["scheduler"])
             self._ticks, self._last_epoch = state["ticks"], getattr(self._scheduler, "last_epoch", None)
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-        _restored(self._state, state["user"])
+        _restored(self._state, user)
 
     def is_finite(self) -> bool:
         """Syncs a GPU, so it is for when something is already suspect, or about to be copied anyway."""
-        moments = (value for entry in self.optimizer.state.values() for value in entry.values())
+        entries = (entry for optimizer in self.optimizers for entry in optimizer.state.values())
+        averages = (value for entry in entries for value in entry.values())
         tensors = self.tensors() | self.trained
-        return all_finite([*map(tensors.get, self.finite_names), *moments])
+        return all_finite([*map(tensors.get, self.finite_names), *averages])
 
     def copy_masters_to_model(self) -> None:
         if self._halves:
@@ -130,56 +154,26 @@ class Replica:
 
     def check_parameters(self) -> None:
         """Parameters that began to train after the start would drift apart unmixed."""
-        for name, tensor in self._trained().items():
-            if self.trained.get(name) is not tensor:
-                raise GossipError(
-                    f"{name} was replaced or unfrozen after Gossip started, so it would not be mixed. "
-                    "Create every parameter, and set requires_grad on all that will ever train, beforehand."
-                )
+        self._parameters.check()
 
     def _user_state(self) -> dict[str, Any]:
-        return {
-            name: each.state_dict() if hasattr(each, "state_dict") else each
-            for name, each in self._state.items()
-        }
+        def saved(value: Any) -> Any:
+            if isinstance(value, Optimizer):
+                return moments.state_of(value, self._parameters.names())
+            return value.state_dict() if hasattr(value, "state_dict") else value
 
-    def _trained(self) -> dict[str, Tensor]:
-        named = self._model.named_parameters()
-        return {_plain(name): self._masters.get(each, each) for name, each in named if each.requires_grad}
+        return {name: saved(value) for name, value in self._state.items()}
 
     def _check(self) -> None:
-        for module in self._model.modules():
-            if wrapper := _WRAPPERS.intersection(kind.__name__ for kind in type(module).__mro__):
-                raise GossipError(f"the model is wrapped in {min(wrapper)}. Give Gossip the plain model.")
+        """What cannot be saved must fail now, not at the first checkpoint or the end."""
         if isinstance(self._scheduler, ReduceLROnPlateau):
             raise GossipError("ReduceLROnPlateau needs a metric. Step it yourself, and pass it in `state=`.")
-        if any(map(nn.parameter.is_lazy, self.trained.values())):
-            raise GossipError("the model has lazy parameters. Run one batch through it before Gossip.")
-        if not any(tensor.numel() for tensor in self.trained.values()):
-            raise GossipError("the model has no parameter that requires a gradient.")
-        if len(devices := {str(tensor.device) for tensor in self.trained.values()}) > 1:
-            raise GossipError(f"the model is spread over {sorted(devices)}. A worker needs it on one device.")
-        if complex_names := [name for name, tensor in self.trained.items() if tensor.is_complex()]:
-            raise GossipError(f"{complex_names[0]} is complex. Store it with `torch.view_as_real`.")
-        for name, tensor in self.trained.items():
-            if (
-                torch.empty_like(tensor, device="meta").stride() != tensor.stride()
-                and not tensor.is_contiguous()
-            ):
-                raise GossipError(f"{name} is a slice of a larger tensor. Make it with `.contiguous()`.")
+        for name, tensor in self.tensors().items():
+            if tensor.layout != torch.strided:
+                raise GossipError(f"{name} is sparse. Make it a buffer with `persistent=False`, or dense.")
+        extras = {name: value for name, value in self.weights().items() if not isinstance(value, Tensor)}
         groups = self.optimizer.state_dict()["param_groups"]
-        # What cannot be saved must fail now, not at the first checkpoint.
-        Snapshot.of({"user": self._user_state(), "optimizer": groups})
-        mixed = set(self.trained.values())
-        for tensor in (each for group in self.optimizer.param_groups for each in group["params"]):
-            if tensor.requires_grad and tensor not in mixed:
-                raise GossipError(
-                    f"the optimizer has a parameter {list(tensor.shape)} that the model has not, so it would "
-                    "not be mixed. Put all that trains in one module, such as an `nn.ModuleDict`."
-                )
-
-
-_WRAPPERS = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"}
+        Snapshot.of({"model": extras, "user": self._user_state(), "optimizer": groups})
 
 
 def _restored(value: Any, saved: Any) -> Any:
@@ -196,10 +190,6 @@ def _restored(value: Any, saved: Any) -> Any:
     else:
         return saved
     return value
-
-
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")
 
 
 def all_finite(values: Iterable[object]) -> bool:
