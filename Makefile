@@ -9,6 +9,7 @@ demo: .venv/.package  ## Train a small GPT with 4 workers
 
 test: .venv/.tools  ## All that needs no root
 	$(BIN)/pytest
+	$(BIN)/pytest tests/frameworks
 
 test-gpu: .venv/.tools  ## The tests that skip without CUDA
 	$(BIN)/pytest -m gpu
@@ -31,5 +32,5 @@ lint: .venv/.tools
 	@touch $@
 
 .venv/.tools: .venv/.package
-	$(INSTALL) '.[dev,operator,report,s3]'
+	$(INSTALL) '.[bench,dev,huggingface,lightning,operator,report,s3]'
 	@touch $@

@@ -1,0 +1,1 @@
+"""Gossip for loops that a framework owns. Each module needs the extra of its name."""
