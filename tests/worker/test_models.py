@@ -214,6 +214,33 @@ def test_a_model_in_ddp_or_fsdp_is_refused_before_it_joins(process_group, wrap):
         Gossip(model, optim.SGD(model.parameters()), steps=1)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")  # from importing torch.distributed.optim
+def test_sharded_weights_and_sharded_optimizers_are_refused(process_group):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from torch.distributed.tensor import distribute_module
+
+    model = kinds.linear()
+    with pytest.raises(GossipError, match="ZeroRedundancyOptimizer shards"):
+        Gossip(model, ZeroRedundancyOptimizer(model.parameters(), optim.SGD), steps=1)
+    distribute_module(model, distributed.init_device_mesh("cpu", (1,)))
+    with pytest.raises(GossipError, match="weight is sharded"):
+        Gossip(model, optim.SGD(model.parameters()), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "way_out"),
+    [
+        (lambda: nn.LazyLinear(2), "Run one batch"),
+        (lambda: kinds.linear(dtype=torch.complex64), "view_as_real"),
+        (lambda: nn.ParameterList([torch.eye(3).to_sparse()]), "to_dense"),
+    ],
+)
+def test_a_parameter_that_cannot_be_mixed_is_refused_with_the_way_out(make, way_out):
+    model = make()
+    with pytest.raises(GossipError, match=way_out):
+        Gossip(model, optim.SGD(model.parameters()), steps=1)
+
+
 def test_a_sparse_buffer_is_refused_before_training_and_not_when_the_model_is_saved():
     model = kinds.linear()
     model.register_buffer("graph", torch.eye(3).to_sparse())
