@@ -97,7 +97,11 @@ class PowerSgd(Ddp):
 
     def hook(self):
         state = powerSGD_hook.PowerSGDState(
-            None, self.rank, start_powerSGD_iter=2, orthogonalization_epsilon=1e-8
+            None,
+            self.rank,
+            start_powerSGD_iter=2,
+            orthogonalization_epsilon=1e-8,
+            batch_tensors_with_same_shape=True,
         )
         state.iter = 2  # the bucket is settled, so it may compress from the first step
         hook = powerSGD_hook.powerSGD_hook

@@ -26,9 +26,10 @@ class Diloco(Method):
     fragments: int
     interval: int  # steps from one fragment's all-reduce to the next one's
     overlap: int  # steps taken while it is in flight
-    keep: float  # how much of its own weights a worker keeps when the outer ones arrive
-    outer_rate: float
-    momentum: float
+    keep: float = 0.5  # how much of its own weights a worker keeps when the outer ones arrive
+    outer_rate: float = 1
+    momentum: float = 0.5
+    ends_with_own: bool = False  # a worker's own weights beat the outer ones if those are very old
 
     def train(self, worker):
         task = worker.task
@@ -40,15 +41,7 @@ class Diloco(Method):
             torch.optim.SGD(fragment.parameters(), self.outer_rate, self.momentum, nesterov=self.momentum > 0)
             for fragment in fragments
         ]
-
-        def load(state):
-            weights.copy_(state["weights"])
-            task.optimizer.load_state_dict(state["inner"])
-
         _servers, manager = _join(worker)
-        manager.register_state_dict_fn(
-            "task", load, lambda: {"weights": weights, "inner": task.optimizer.state_dict()}
-        )
         with DiLoCo(
             manager,
             fragments,
@@ -58,10 +51,17 @@ class Diloco(Method):
             fragment_sync_delay=self.overlap // worker.slowness,
             fragment_update_alpha=self.keep,
         ) as diloco:
+            take_outer_weights = diloco._restore_parameters
+            # All stand still while a newcomer fetches the state, so it fetches only the outer part.
+            manager.register_state_dict_fn("own", lambda _: take_outer_weights(), dict)
+            if not worker.attempt:
+                worker.meet("managers")
+                manager.start_quorum()  # connects the group, which no method does on the clock
             worker.start()
-            while not worker.time_is_up:
+            while worker.index > 0 or not worker.time_is_up:  # the others must not leave worker 0 waiting
                 worker.step()
-        diloco._restore_parameters()  # the outer weights are the same everywhere, with no closing average
+        if not self.ends_with_own:
+            take_outer_weights()  # all hold these, so they need no closing average
         worker.finish()
 
 
@@ -86,8 +86,8 @@ def _join(worker: Worker) -> tuple[list[object], Manager]:
         def address(self):
             return super().address().replace(socket.gethostname(), address, 1)
 
-    # Long enough for a newcomer to fetch the state, which is over three all-reduces' worth.
-    timeout = timedelta(seconds=2 + 5 * scenario.all_reduce_steps * worker.step_seconds)
+    # Long enough for a newcomer to fetch the state, which takes less than two all-reduces.
+    timeout = timedelta(seconds=1.5 + 3 * scenario.all_reduce_steps * worker.step_seconds)
     return servers, Manager(
         ProcessGroupGloo(timeout),
         load_state_dict=None,
