@@ -74,9 +74,7 @@ class _Decision:
         return self.plan
 
     def read_progress(self) -> None:
-        readings = [
-            each for pod in self.world.readings.values() for each in pod if each.phase != Phase.JOINING
-        ]
+        readings = [each for each in self.world.readings.values() if each.phase != Phase.JOINING]
         if readings:
             furthest = max(readings, key=lambda reading: reading.job_step)
             self.ledger.reach(furthest.job_step)
@@ -108,9 +106,7 @@ class _Decision:
 
     def is_training(self) -> bool:
         """Whether a worker is in mid-job, so that another's exit code 0 cannot mean a final model."""
-        readings = (
-            each for pod in self.pods if not pod.ending for each in self.world.readings.get(pod.uid, ())
-        )
+        readings = filter(None, (self.world.readings.get(pod.uid) for pod in self.pods if not pod.ending))
         return not self.report.status.since(Is.TRAINED) and any(
             each.phase == Phase.STEPPING and each.progress < 1 and each.idle_seconds < DOUBT_SECONDS / 2
             for each in readings

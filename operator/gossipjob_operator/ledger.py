@@ -95,10 +95,10 @@ def hang(pod: Pod, world: World, timeout: int, now: datetime) -> Ending | None:
     ):
         detail = f"did not answer from inside Gossip for {limit.total_seconds():.0f} s (hangTimeoutSeconds)"
         return Ending(Outcome.CRASHED, "Hung", detail)
-    working = (Phase.STEPPING, Phase.JOINING)
-    idle = [each.idle_seconds for each in world.readings.get(pod.uid, ()) if each.phase in working]
+    reading = world.readings.get(pod.uid)
+    idle = reading.idle_seconds if reading and reading.phase in (Phase.STEPPING, Phase.JOINING) else 0
     frozen = now - world.frozen_since.get(pod.uid, now)
-    if max([*idle, frozen.total_seconds()]) >= timeout:
+    if max(idle, frozen.total_seconds()) >= timeout:
         return Ending(Outcome.CRASHED, "Hung", f"took no step for {timeout} s (hangTimeoutSeconds)")
     return None
 

@@ -48,7 +48,7 @@ def network_policy(job: Job) -> Json:
             "policyTypes": ["Ingress"],
             "ingress": [
                 {"from": [{"podSelector": peers}]},
-                {"ports": [{"port": METRICS_PORT + rank} for rank in range(job.processes)]},
+                {"ports": [{"port": METRICS_PORT}]},
             ],
         },
     }

@@ -33,7 +33,7 @@ class Poller:
     """For one job. A worker that stepped recently cannot hang before its timeout, so it is left alone."""
 
     def __init__(self, client: Client, http: aiohttp.ClientSession) -> None:
-        self.readings: dict[str, Sequence[Reading]] = {}
+        self.readings: dict[str, Reading] = {}
         self.frozen_since: dict[str, datetime] = {}
         self.warnings: dict[str, Note] = {}
         self._client, self._http = client, http
@@ -53,18 +53,17 @@ class Poller:
             return pod.silent or alive_at is None or (now - alive_at).total_seconds() >= timeout
 
         due = workers[:WITNESSES] + list(filter(in_doubt, workers[WITNESSES:]))
-        answers = await asyncio.gather(*(self._ask(pod, job.processes) for pod in due))
+        answers = await asyncio.gather(*(self._ask(pod) for pod in due))
         was_frozen, self.readings, self.frozen_since = self.frozen_since, {}, {}
-        for pod, (readings, timed_out) in zip(due, answers, strict=True):
+        for pod, answer in zip(due, answers, strict=True):
             self._alive_at.pop(pod.uid, None)
-            if readings:
-                self.readings[pod.uid] = readings
-            if readings and not timed_out:
-                idle = (each.idle_seconds for each in readings if each.phase == Phase.STEPPING)
-                self._alive_at[pod.uid] = now - timedelta(seconds=min(max([0, *idle]), timeout))
-            # It takes a second witness, the kubelet's probe or a process of the same pod, to rule out
-            # that the network is at fault. A closed port is not frozen: the script is outside Gossip.
-            if timed_out and (pod.silent or readings):
+            if isinstance(answer, Reading):
+                self.readings[pod.uid] = answer
+                idle = answer.idle_seconds if answer.phase == Phase.STEPPING else 0
+                self._alive_at[pod.uid] = now - timedelta(seconds=min(max(0, idle), timeout))
+            # It takes a second witness, the kubelet's probe, to rule out that the network is at fault.
+            # A closed port is not frozen: the script is outside Gossip.
+            elif isinstance(answer, TimeoutError) and pod.silent:
                 self.frozen_since[pod.uid] = was_frozen.get(pod.uid, now)
 
     async def read_warnings(self, job: Job, pods: Sequence[Pod]) -> None:
@@ -83,22 +82,16 @@ class Poller:
             latest = max(events, key=lambda event: event.get("lastTimestamp") or "")
             self.warnings = {uid: Note(latest["reason"], latest.get("message", ""), warning=True)}
 
-    async def _ask(self, pod: Pod, processes: int) -> tuple[list[Reading], bool]:
-        """The readings of a pod's processes, and whether any timed out."""
-        readings, timed_out = [], False
+    async def _ask(self, pod: Pod) -> Reading | Exception:
         async with self._turns:
-            for rank in range(processes):
-                try:
-                    readings.append(await self._read(pod.ip or "", METRICS_PORT + rank))
-                except TimeoutError:
-                    timed_out = True
-                except (aiohttp.ClientError, ValueError):
-                    continue
-        return readings, timed_out
+            try:
+                return await self._read(pod.ip or "")
+            except (TimeoutError, aiohttp.ClientError, ValueError) as error:
+                return error
 
-    async def _read(self, host: str, port: int) -> Reading:
+    async def _read(self, host: str) -> Reading:
         """A user's code answers, so the answer is bounded, checked, and cannot send the operator on."""
-        url = URL.build(scheme="http", host=host, port=port, path=STATUS_PATH)
+        url = URL.build(scheme="http", host=host, port=METRICS_PORT, path=STATUS_PATH)
         async with self._http.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
             try:
                 await response.content.readexactly(LONGEST_ANSWER)

@@ -122,7 +122,7 @@ class Spec(Model):
     output: Output
 
     gpus_per_worker: int = Field(default=0, ge=0, le=MAX_GPUS)
-    """The nvidia.com/gpu limit of each pod. The command runs once for each GPU."""
+    """The nvidia.com/gpu limit of each pod. The command runs once for each GPU, as one worker."""
 
     suspend: bool = False
     """True makes the workers save and leave. False again resumes from the checkpoint."""

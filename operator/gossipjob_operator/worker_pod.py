@@ -55,9 +55,8 @@ def _run(job: Job, worker: Json) -> None:
     if job.spec.gpus_per_worker:
         worker.setdefault("resources", {}).setdefault("limits", {})[GPU] = job.spec.gpus_per_worker
     ports = [
-        {"name": f"{name}-{rank}" if rank else name, "containerPort": first + rank}
-        for name, first in (("gossip", GOSSIP_PORT), ("metrics", METRICS_PORT))
-        for rank in range(job.processes)
+        {"name": "gossip", "containerPort": GOSSIP_PORT},
+        {"name": "metrics", "containerPort": METRICS_PORT},
     ]
     _add_missing(worker, "ports", ports, key="containerPort")
     probe = {"httpGet": {"path": STATUS_PATH, "port": METRICS_PORT}, "periodSeconds": 3, "timeoutSeconds": 3}

@@ -12,10 +12,10 @@ from gossipjob_operator.status import Note
 @dataclass(frozen=True, kw_only=True)
 class World:
     pods: Sequence[Pod] = ()
-    readings: Mapping[str, Sequence[Reading]] = field(default_factory=dict)
-    """From the latest poll, by pod uid: one for each of its processes that answered."""
+    readings: Mapping[str, Reading] = field(default_factory=dict)
+    """From the latest poll, by pod uid, of those that answered."""
     frozen_since: Mapping[str, datetime] = field(default_factory=dict)
-    """By pod uid: since when one of its processes has held its port open and not answered."""
+    """By pod uid: since when its worker has held its port open and not answered."""
     warnings: Mapping[str, Note] = field(default_factory=dict)
     """By pod uid: the kubelet's latest complaint about a pod that has not started."""
     access_modes: Sequence[str] | None = None

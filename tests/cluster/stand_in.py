@@ -68,4 +68,6 @@ class Handler(BaseHTTPRequestHandler):
 signal.signal(signal.SIGTERM, lambda *_: os._exit(EXIT_TERMINATED))
 os.write(1, f"{json.dumps(dict(os.environ))}\n".encode())  # One write: other processes share the log.
 obey(sys.argv[1])
+if int(os.environ.get(Env.PROCESS, 0)):
+    threading.Event().wait()  # only a worker's first process serves
 HTTPServer(("", int(os.environ[Env.METRICS].rpartition(":")[2])), Handler).serve_forever()

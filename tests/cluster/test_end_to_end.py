@@ -43,7 +43,7 @@ def test_the_example_with_its_own_script_trains(ns):
     assert float(ns.kubectl("logs", "own-script-0-0").split("final error:")[1].split()[0]) < 0.01
 
 
-def test_each_gpus_process_is_a_peer(ns):
+def test_a_pods_processes_are_one_worker(ns):
     ns.claim("models")
     command = ["python", "-m", "gossipjob.examples.gpt", "--steps", "20"]
     job = ns.submit(
@@ -51,7 +51,7 @@ def test_each_gpus_process_is_a_peer(ns):
     )
     assert "lastCrash" not in job.until(state="Complete")
     log = ns.kubectl("logs", "gpt-0-0")
-    assert (log.count("finished at step 20"), log.count("validation loss")) == (2, 1)
+    assert (log.count("finished at step 20"), log.count("validation loss")) == (1, 1)
 
 
 def test_the_workers_image_has_the_drivers_for_s3_and_gcs(ns):

@@ -85,10 +85,10 @@ def test_gpus_are_shared_out_and_freed(ns, gpus):
     first.until(workers="2/2")
     eventually(lambda: len(ns.kubectl("logs", "first-1-0").splitlines()) == 2)
     processes = [json.loads(line) for line in ns.kubectl("logs", "first-1-0").splitlines()]
-    names = ("GOSSIP_INDEX", "GOSSIP_WORKERS", "GOSSIP_METRICS", "CUDA_VISIBLE_DEVICES")
+    names = ("GOSSIP_INDEX", "GOSSIP_WORKERS", "GOSSIP_PROCESS", "CUDA_VISIBLE_DEVICES")
     assert sorted([env[name] for name in names] for env in processes) == [
-        ["2", "4", ":9400", "0"],
-        ["3", "4", ":9401", "1"],
+        ["1", "2", "0", "0"],
+        ["1", "2", "1", "1"],
     ]
 
     first.change(suspend=True)

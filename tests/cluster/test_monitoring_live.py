@@ -182,16 +182,11 @@ def test_a_forced_overflow_shows_and_trips_its_alert(job):
     eventually(lambda: ("GossipJobOverflowStorm", "1") in tripped(job))
 
 
-def test_each_process_of_a_pod_is_found_and_a_job_is_counted_until_it_is_deleted(job):
+def test_a_pod_is_one_target_and_a_job_is_counted_until_it_is_deleted(job):
     ns = job.namespace
     here = f'{{namespace="{ns.name}", gossipjob="two-gpus"}}'
     ns.submit("two-gpus", gpusPerWorker=2).until(workers="1/1")
-    eventually(
-        lambda: (
-            {each["scrapeUrl"][-12:] for each in targets(pod="two-gpus-0-0")}
-            == {"9400/metrics", "9401/metrics"}
-        )
-    )
+    eventually(lambda: {each["scrapeUrl"][-12:] for each in targets(pod="two-gpus-0-0")} == {"9400/metrics"})
     eventually(lambda: values(f"gossipjob_state{here} > 0", "state") == {"Running": 1})
     ns.evict("two-gpus-0-0")
     eventually(lambda: values(f"gossipjob_replacements_total{here} > 0", "reason") == {"Disrupted": 1})

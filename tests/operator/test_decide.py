@@ -79,7 +79,7 @@ def crash_repeatedly(times, step=lambda attempt: 0, lifetime=1, **spec):
     current, plans = job(**spec), []
     for attempt in range(times):
         crashed = pod(1, attempt, CRASHED, started_at=at(-lifetime))
-        plans.append(plan_for(current, pod(0), crashed, readings={"job-0-0": [reading(step(attempt))]}))
+        plans.append(plan_for(current, pod(0), crashed, readings={"job-0-0": reading(step(attempt))}))
         current = after(plans[-1], **spec)
     return plans
 
@@ -115,20 +115,19 @@ def test_an_outage_that_crashes_every_worker_is_one_crash():
 
 
 @pytest.mark.parametrize(
-    ("readings", "frozen_since", "hung"),
+    ("answer", "frozen_since", "hung"),
     [
-        ([reading(idle_seconds=59)], {}, False),
-        ([reading(idle_seconds=60)], {}, True),
-        ([reading(), reading(idle_seconds=60)], {}, True),
-        ([reading(idle_seconds=999, phase=Phase.WAITING)], {}, False),
-        ([reading(idle_seconds=999, phase=Phase.JOINING)], {}, True),
-        ([], {}, False),
-        ([], {"job-0-0": at(-59)}, False),
-        ([], {"job-0-0": at(-60)}, True),
+        (reading(idle_seconds=59), {}, False),
+        (reading(idle_seconds=60), {}, True),
+        (reading(idle_seconds=999, phase=Phase.WAITING), {}, False),
+        (reading(idle_seconds=999, phase=Phase.JOINING), {}, True),
+        (None, {}, False),
+        (None, {"job-0-0": at(-59)}, False),
+        (None, {"job-0-0": at(-60)}, True),
     ],
 )
-def test_only_a_worker_that_should_be_stepping_can_hang(readings, frozen_since, hung):
-    world = {"readings": {"job-0-0": readings}, "frozen_since": frozen_since}
+def test_only_a_worker_that_should_be_stepping_can_hang(answer, frozen_since, hung):
+    world = {"readings": {"job-0-0": answer} if answer else {}, "frozen_since": frozen_since}
     plan = plan_for(job(workers=1, hangTimeoutSeconds=60), pod(0, started_at=at(-999)), **world)
     assert actions(plan) == ("stop:0-0" if hung else "")
     assert ("Hung" in [event.reason for event in plan.events]) == hung
@@ -163,7 +162,7 @@ def test_a_script_that_stays_outside_gossip_hangs_too(timeout, seconds, hung):
 )
 def test_exit_0_is_no_finish_while_another_worker_is_in_mid_job(other, seconds, state, crashed):
     pods = pod(0, 0, FINISHED, ended_at=NOW), pod(1)
-    plan = plan_for(job(), *pods, now=at(seconds), readings={"job-0-0": [reading(4)], "job-1-0": [other]})
+    plan = plan_for(job(), *pods, now=at(seconds), readings={"job-0-0": reading(4), "job-1-0": other})
     assert (plan.status.state, actions(plan), bool(plan.status.last_crash)) == (state, "", crashed)
 
 
@@ -174,7 +173,7 @@ def test_a_crash_after_the_finish_is_named():
 
 
 def test_a_resume_forgives_crashes_and_reads_the_claim_anew():
-    once = {"access_modes": ["ReadWriteOnce"], "readings": {"job-0-0": [reading(90)]}}
+    once = {"access_modes": ["ReadWriteOnce"], "readings": {"job-0-0": reading(90)}}
     crashed = plan_for(job(output=CLAIM), pod(0), pod(1, 0, CRASHED), **once)
     suspended = plan_for(after(crashed, output=CLAIM, suspend=True))
     resumed = plan_for(after(suspended, output=CLAIM), access_modes=["ReadWriteMany"])
@@ -242,11 +241,11 @@ def test_a_stuck_job_says_why_once(pods, world, reason, message):
 
 
 def test_progress_comes_from_the_furthest_worker_and_is_written_only_when_it_moves():
-    readings = {"a": [reading(42, loss=2.34567, eta_seconds=3700)], "b": [reading(41)]}
+    readings = {"a": reading(42, loss=2.34567, eta_seconds=3700), "b": reading(41)}
     plan = plan_for(job(), pod(0), pod(1), readings=readings)
     assert (plan.status.progress, plan.status.loss, plan.status.eta) == ("42%", "2.346", "1h1m")
     for later in (reading(42, eta_seconds=9999), reading(0, phase=Phase.JOINING)):
-        assert plan_for(after(plan), pod(0), pod(1), readings={"a": [later]}).status == plan.status
+        assert plan_for(after(plan), pod(0), pod(1), readings={"a": later}).status == plan.status
 
 
 @pytest.mark.parametrize(

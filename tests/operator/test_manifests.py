@@ -110,7 +110,7 @@ def test_workers_prefer_one_zone():
     assert term["podAffinityTerm"]["topologyKey"] == "topology.kubernetes.io/zone"
 
 
-def test_strangers_reach_the_metrics_ports_and_no_other():
+def test_strangers_reach_the_metrics_port_and_no_other():
     made = job(gpusPerWorker=2)
     pod = worker_pod(made, Slot(index=0), one_node=False)
     metrics = [p["containerPort"] for p in pod["spec"]["containers"][0]["ports"] if "metrics" in p["name"]]
@@ -120,7 +120,7 @@ def test_strangers_reach_the_metrics_ports_and_no_other():
         {"from": [{"podSelector": policy["podSelector"]}]},
         {"ports": [{"port": port} for port in metrics]},
     ]
-    assert metrics == [9400, 9401]
+    assert metrics == [9400]
 
 
 @settings(derandomize=True, deadline=None)

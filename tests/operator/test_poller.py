@@ -40,7 +40,7 @@ def poll(monkeypatch):
 
 def test_a_newer_worker_may_say_more(poll):
     (readings,) = poll(answer(added_later=1))
-    assert readings["job-0-0"][0].job_step == 7
+    assert readings["job-0-0"].job_step == 7
 
 
 @pytest.mark.parametrize(

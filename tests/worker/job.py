@@ -10,6 +10,7 @@ from contextlib import closing, nullcontext, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 
@@ -47,6 +48,7 @@ def listeners(pid):
 
 def _run(script, options, environment, folder, log, host):
     os.setpgid(0, 0)  # so that its DataLoader's children can be ended with it
+    torch.set_num_threads(1)
     if host:
         host.enter()
     os.environ.update(environment)

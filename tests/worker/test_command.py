@@ -250,3 +250,23 @@ def test_validation_is_on_the_last_tenth_alone():
     train, validation = gpt.split(b"a" * 585 + b"b" * 65)
     assert (train.unique().tolist(), validation.shape) == ([ord("a")], torch.Size([1, 65]))
     assert (validation == ord("b")).all()
+
+
+def test_a_worker_of_several_processes_is_replaced_whole_when_one_dies(start, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = start("--procs-per-worker=2", workers=1)
+    (worker,) = pids()
+    processes = [int(each) for each in Path(f"/proc/{worker}/task/{worker}/children").read_text().split()]
+    os.kill(processes[1], signal.SIGKILL)
+    eventually(lambda: len(pids()) == 2)
+    assert not any(map(is_running, [worker, *processes]))
+    Path("stop").touch()
+    output = command.communicate(timeout=120)[0]
+    assert command.returncode == 0, output
+    assert "worker 0 died of SIGKILL" in output
+    assert json.loads(Path("out/summary.json").read_text())["workers"] == 1
+
+
+def test_more_processes_than_gpus_are_refused(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert_one_line(run("--procs-per-worker=2", *GPT), "needs a GPU for each and there are 1")

@@ -5,17 +5,18 @@ import sys
 
 import pytest
 
+from gossipjob.settings import Settings
 from gossipjob.spawn import environment
 
 SHARED = {
     "GOSSIP_INDEX": "2",
     "GOSSIP_WORKERS": "3",
     "GOSSIP_LISTEN": "[::1]:7400",
-    "GOSSIP_METRICS": ":9400",
+    "GOSSIP_PEERS": "[::1]:7401",
 }
 PRELUDE = """
 import os, signal, subprocess, sys, time
-rank = int(os.environ["GOSSIP_INDEX"]) % 2
+rank = int(os.environ["GOSSIP_PROCESS"])
 def leave(*_):
     os.write(2, b"saved\\n")
     os._exit(143)
@@ -39,15 +40,12 @@ def started(script):
     return process
 
 
-def test_each_process_is_a_peer_with_its_own_ports_and_gpu():
-    assert environment(SHARED, 1, 4) == {
-        "GOSSIP_INDEX": "9",
-        "GOSSIP_WORKERS": "12",
-        "GOSSIP_LISTEN": "[::1]:7401",
-        "GOSSIP_METRICS": ":9401",
-        "CUDA_VISIBLE_DEVICES": "1",
-    }
-    assert environment(SHARED | {"CUDA_VISIBLE_DEVICES": "4,6"}, 1, 2)["CUDA_VISIBLE_DEVICES"] == "6"
+@pytest.mark.parametrize(("visible", "own"), [(None, "1"), ("4,6", "6"), ("", "")])
+def test_each_process_has_the_workers_settings_and_a_gpu_of_its_own(visible, own):
+    given = environment(SHARED | ({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}), 1, 2, "file")
+    settings = Settings.read(given)
+    assert (settings.index, settings.workers, settings.process, settings.rank) == (2, 3, 1, 5)
+    assert given["CUDA_VISIBLE_DEVICES"] == own
 
 
 def test_one_that_finishes_lets_the_other_run_on():
@@ -60,7 +58,7 @@ def test_one_that_finishes_lets_the_other_run_on():
     ("failure", "code", "last_line"),
     [
         ("raise ValueError('bad batch')", 1, "process 1: ValueError: bad batch"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "process 1: no message"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "process 1 died of SIGKILL"),
         (
             "subprocess.Popen(['sleep', '4'], stdout=subprocess.DEVNULL); sys.exit(3)",
             3,
@@ -71,7 +69,20 @@ def test_one_that_finishes_lets_the_other_run_on():
 def test_one_that_fails_ends_the_other_and_has_the_last_word(failure, code, last_line):
     process = started(f"sys.stdin.read()\nif rank: {failure}\ntime.sleep(600)")
     _, errors = process.communicate(timeout=60)
-    assert (process.returncode, errors.splitlines()[-2:]) == (code, ["saved", last_line])
+    assert (process.returncode, errors.splitlines()[-1]) == (code, last_line)
+    assert "saved" not in errors
+
+
+def test_one_that_leaves_gives_the_other_time_to_save():
+    process = started("sys.stdin.read()\nif rank: os._exit(143)\ntime.sleep(600)")
+    _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.splitlines()[0]) == (143, "saved")
+
+
+def test_no_process_outlives_a_killed_parent():
+    process = started("time.sleep(600)")
+    process.kill()
+    process.communicate(timeout=60)  # the pipes close with the last process
 
 
 def test_sigterm_reaches_every_process():
@@ -85,7 +96,6 @@ def test_sigterm_reaches_every_process():
     ("command", "env", "message"),
     [
         ("no-such-program", SHARED, "no-such-program"),
-        ("true", {}, "set GOSSIP_INDEX"),
         ("true", SHARED | {"CUDA_VISIBLE_DEVICES": "0"}, "too few GPUs for 2 processes"),
     ],
 )

@@ -4,44 +4,68 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import lru_cache
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from gossipjob.contract import Phase
 from gossipjob.errors import GossipError
+from gossipjob.rules.ledger import Ledger
+from gossipjob.rules.membership import Member
 from gossipjob.rules.plan import Done, Plan
-from gossipjob.worker import Worker
+from gossipjob.settings import Settings
+
+
+class View(Protocol):
+    """The job as of the last step, which is the same to every process of a worker."""
+
+    me: Member
+    members: list[Member]
+
+    @property
+    def ledger(self) -> Ledger: ...
 
 
 class Feed:
-    """This worker's place in one dataset's sequence of batches."""
+    """This worker's place in one dataset's sequence of batches.
 
-    def __init__(self, worker: Worker, key: str) -> None:
+    Each process of the worker draws a batch for every one of them, and loads only its own. They draw from
+    the same view, so they agree without a message.
+    """
+
+    def __init__(self, view: View, settings: Settings, key: str) -> None:
         self.samples = 0  # given to the script since its last step
-        self._worker = worker
+        self._view = view
+        self._process, self._processes = settings.process, settings.processes
         self._key = key
         self._held: dict[int, int] = {}  # drawn and not yet trained on, with the job's time then
         self._given: list[int] = []  # those of them that the script has
-        self._delay = 0
+        self._drawn_at: int | None = None  # of the last step's oldest batch
+        self._delays: deque[int] = deque(maxlen=8)  # from a batch's draw until the job had it, of late
 
     @property
     def done(self) -> Done:
-        return self._worker.ledger.data.get(self._key, Done())
+        return self._view.ledger.data.get(self._key, Done())
 
-    def draw(self) -> int:
-        worker, done = self._worker, self.done
-        members = worker.mesh.members(Phase.STEPPING, Phase.JOINING)
-        delay = max(self._delay, (len(self._held) + 1) * len(members))
-        number = Plan(worker.mesh.me, members, worker.ledger.workers).draw(done, self._held, delay)
-        self._held[number] = len(done)
-        return number
+    def draw(self) -> tuple[int, list[int]]:
+        """This process's next batch, and those of all the worker's processes."""
+        view, done, numbers = self._view, self.done, []
+        plan = Plan(view.me, view.members, view.ledger.workers, self._processes)
+        if self._drawn_at is not None:  # only now does `done` hold what peers did during that step
+            self._delays.append(len(done) - self._drawn_at)
+            self._drawn_at = None
+        # Steps vary, so expect a long one; but the longest may have been an evaluation.
+        long_delay = min(sorted(self._delays)[-2:], default=0)
+        delay = max(long_delay, (len(self._held) + self._processes) * len(view.members))
+        for _ in range(self._processes):
+            numbers.append(plan.draw(done, self._held, delay))
+            self._held[numbers[-1]] = len(done)
+        return numbers[self._process], numbers
 
-    def give(self, number: int, samples: int) -> None:
-        self._given.append(number)
+    def give(self, numbers: list[int], samples: int) -> None:
+        self._given += numbers
         self.samples += samples
 
     def put_back(self, numbers: Iterable[int]) -> None:
@@ -52,16 +76,16 @@ class Feed:
         """The batches that the step just taken was of."""
         given, self._given, self.samples = self._given, [], 0
         if given:
-            self._delay = len(self.done) - min(self._held.pop(number) for number in given)
+            self._drawn_at = min(self._held.pop(number) for number in given)
         return given
 
 
 class Feeds:
     """Every dataset that the script draws from, under keys that are the same on all workers."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, view: View, settings: Settings) -> None:
         self.by_key: dict[str, Feed] = {}
-        self._worker = worker
+        self._view, self._settings = view, settings
         self._readers: WeakValueDictionary[str, Iterator[Any]] = WeakValueDictionary()
         self._datasets: dict[str, object] = {}
 
@@ -91,7 +115,7 @@ class Feeds:
         keys = (f"{name}/{number}" for number in count())
         key = next(key for key in keys if key not in self._readers or self._datasets[key] is dataset)
         self._datasets[key] = dataset
-        self.by_key.setdefault(key, Feed(self._worker, key))
+        self.by_key.setdefault(key, Feed(self._view, self._settings, key))
         return key
 
 
@@ -120,12 +144,12 @@ class _Order:
 def _from_map(
     dataset: Any, samples: Callable[[int], list[int]], feed: Feed, options: dict[str, Any]
 ) -> Iterator[Any]:
-    loading: deque[tuple[int, int]] = deque()
+    loading: deque[tuple[list[int], int]] = deque()
 
     def sampler() -> Iterator[list[int]]:
         while True:
-            indices = samples(number := feed.draw())
-            loading.append((number, len(indices)))
+            own, numbers = feed.draw()
+            loading.append((numbers, len(indices := samples(own))))
             yield indices
 
     try:
@@ -133,7 +157,7 @@ def _from_map(
             feed.give(*loading.popleft())
             yield batch
     finally:
-        feed.put_back(number for number, _ in loading)
+        feed.put_back(number for numbers, _ in loading for number in numbers)
 
 
 def _from_stream(loader: DataLoader[Any], feed: Feed) -> Iterator[Any]:
@@ -150,23 +174,23 @@ def _from_stream(loader: DataLoader[Any], feed: Feed) -> Iterator[Any]:
     source, position = epochs(), 0
     skipped: dict[int, Any] = {}
     while True:
-        number, done = feed.draw(), feed.done
+        (own, numbers), done = feed.draw(), feed.done
         skipped = {key: batch for key, batch in skipped.items() if key not in done}
-        if number < position and number not in skipped:  # the job has dropped work that had covered it
-            source, position = epochs(), 0
-        while number not in skipped:
+        if any(number < position and number not in skipped for number in numbers):
+            source, position = epochs(), 0  # the job has dropped work that had covered it
+        while not all(number in skipped for number in numbers):
             try:
                 batch = next(source)
             except StopIteration:
-                feed.put_back([number])
+                feed.put_back(numbers)
                 if not position:
                     raise GossipError("the stream given to gossip.batches is empty.") from None
                 return
             if position not in done:
                 skipped[position] = batch
             position += 1
-        feed.give(number, loader.batch_size or 1)
-        yield skipped.pop(number)
+        feed.give(numbers, loader.batch_size or 1)
+        yield {number: skipped.pop(number) for number in numbers}[own]
 
 
 def _as_stream(samples: Iterable[Any]) -> IterableDataset[Any]:

@@ -48,6 +48,10 @@ class Env(StrEnum):
     BITS = "GOSSIP_BITS"
     TIMEOUT = "GOSSIP_TIMEOUT"
     CHECKPOINT_SECONDS = "GOSSIP_CHECKPOINT_SECONDS"
+    # `gossipjob.spawn` sets these for the processes of one worker.
+    PROCESS = "GOSSIP_PROCESS"
+    PROCESSES = "GOSSIP_PROCESSES"
+    MEETING = "GOSSIP_MEETING"
 
 
 class Rule(StrEnum):
@@ -79,7 +83,7 @@ class Reading:
     eta_seconds: float | None
     members: int  # live workers that it knows of, itself included
     peers: int  # edges that are up
-    steps: int  # this process's own
+    steps: int  # this worker's own
     steps_per_second: float | None
     idle_seconds: float  # since its last step or change of phase
     loss: float | None

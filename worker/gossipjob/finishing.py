@@ -60,6 +60,7 @@ def take_final_model(worker: Worker) -> None:
     if ledger.lineage != worker.ledger.lineage and not same_run:
         _refuse(worker, f"{output.url} already holds a finished job")
     worker.replica.load_weights(final.tensors)
+    worker.siblings.order("take weights", final.tensors)
     worker.ledger = worker.mesh.vouched = ledger
 
 
@@ -68,7 +69,7 @@ def leave(worker: Worker) -> NoReturn:
     worker.enter(Phase.LEAVING)
     deadline = time.monotonic() + worker.settings.timeout / 5
     # More than could come of the last steps of peers that have had the signal too.
-    work, margin = worker.ledger.work, 8 * len(worker.mesh.members())
+    work, margin = worker.ledger.work, 8 * worker.live_processes
     while (
         worker.others(Phase.STEPPING) and worker.ledger.work < work + margin and time.monotonic() < deadline
     ):
@@ -96,25 +97,30 @@ def _refuse(worker: Worker, cause: str) -> NoReturn:
 
 
 def _wait_for_the_end(worker: Worker) -> None:
-    timeout, stepping_at = worker.settings.timeout, time.monotonic()
+    timeout = worker.settings.timeout
     worker.gossip(None)
     while not worker.ledger.spent and not worker.others(Phase.FINISHED):
         if worker.terminated:
             leave(worker)
-        # A worker that was wrongly given up for gone needs a moment to say so.
-        doubt = timeout / 2 if worker.mesh.lost else 0
-        if worker.others(Phase.STEPPING, Phase.JOINING):
-            stepping_at = time.monotonic()
-        elif time.monotonic() >= stepping_at + doubt:
+        if not worker.others(Phase.STEPPING, Phase.JOINING) and not _loss_is_in_doubt(worker):
             return
         worker.pause()
         worker.gossip(None)
 
     # The others will stop too, unless they are busy between two steps.
     deadline = time.monotonic() + timeout
-    while worker.others(Phase.STEPPING, Phase.JOINING) and time.monotonic() < deadline:
+    while worker.others(Phase.STEPPING) and time.monotonic() < deadline:
         worker.pause()
         worker.gossip(None)
+
+
+def _loss_is_in_doubt(worker: Worker) -> bool:
+    """A worker that was wrongly given up for gone needs a moment to say so."""
+    present, lately = (
+        {each.index for each in worker.mesh.members()},
+        time.monotonic() - worker.settings.timeout / 2,
+    )
+    return any(at > lately for index, at in worker.mesh.lost.items() if index not in present)
 
 
 def _agree_on_a_model(worker: Worker, export: Export | None) -> bool:

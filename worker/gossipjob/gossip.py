@@ -1,13 +1,11 @@
 """`Gossip`: what a training script wraps around its loop."""
 
 import logging
-import math
 import os
 import signal
 import threading
-import time
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,14 +16,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from gossipjob import finishing, joining, loaders
+from gossipjob import finishing, loaders
 from gossipjob.batches import Feeds
-from gossipjob.contract import Phase
 from gossipjob.errors import GossipError, show_errors_in_one_line
+from gossipjob.first import FirstProcess
 from gossipjob.io.http import serve_http
-from gossipjob.openings import Openings
+from gossipjob.io.siblings import Siblings
+from gossipjob.lockstep import Lockstep, Note
+from gossipjob.openings import Opening
+from gossipjob.others import OtherProcess
 from gossipjob.replica import Replica
-from gossipjob.schedules import Schedules
 from gossipjob.settings import Settings
 from gossipjob.telemetry import Telemetry
 from gossipjob.vitals import Vitals
@@ -33,13 +33,12 @@ from gossipjob.worker import Worker
 
 log = logging.getLogger("gossipjob")
 
-_MOST_REPORTED = 100
-_CHECK_EVERY_SECONDS = 10
+_NOT_JOINED = "the job is not joined yet. Use `with Gossip(...) as gossip:`."
 _finished_outputs: set[str] = set()
 
 
 class Gossip:
-    """Makes this process a worker of a job. Entering joins the job; leaving finishes it.
+    """Makes this process a worker of a job, or a part of one. Entering joins the job; leaving finishes it.
 
     Args:
         steps: How long to train, in the steps that DDP would take at the job's starting size.
@@ -92,10 +91,9 @@ class Gossip:
             masters=masters or {},
         )
         self._model, self._steps, self._max_grad_norm = model, steps, max_grad_norm
-        self._scheduler, self._export = scheduler, export
-        self._joined: Worker | None = None
-        self._late = False  # the job had finished before this worker came
-        self._made_model: bool | None = None  # None until the job has finished
+        self._scheduler, self._masters, self._export = scheduler, masters or {}, export
+        self._joined: FirstProcess | OtherProcess | None = None
+        self._finished = False
 
     @property
     def index(self) -> int:
@@ -107,31 +105,47 @@ class Gossip:
         return self._joined.ledger.workers if self._joined else self._settings.workers
 
     @property
+    def process(self) -> int:
+        """This process's number within its worker, from 0."""
+        return self._settings.process
+
+    @property
+    def processes(self) -> int:
+        """How many this worker has: one for each of its GPUs."""
+        return self._settings.processes
+
+    @property
+    def rank(self) -> int:
+        """As under DDP: a number that no other process of the job has."""
+        return self._settings.rank
+
+    @property
+    def world_size(self) -> int:
+        """As under DDP: how many processes the job started with."""
+        return self._joined.ledger.world_size if self._joined else self.workers * self.processes
+
+    @property
     def job_step(self) -> int:
         """How far the job is, in DDP's steps. It may rise by more than one a step, or by none."""
-        return self._worker.ledger.job_step
+        return self._role.ledger.job_step
 
     @property
     def progress(self) -> float:
-        return self._worker.ledger.progress
+        return self._role.ledger.progress
 
     @property
     def done(self) -> bool:
-        worker = self._worker
-        return (
-            worker.ledger.spent or worker.checkpoints.saw_model or self._late or self._made_model is not None
-        )
+        return self._role.done or self._lockstep.broken_off
 
     @property
     def leader(self) -> bool:
-        """True on one worker, which changes if it dies. After the block, on the one that saved the model."""
-        worker = self._worker
-        return worker.is_first(worker.mesh.me.phase) if self._made_model is None else self._made_model
+        """True in one process, which changes if it dies. After the block, in the one that saved the model."""
+        return isinstance(role := self._role, FirstProcess) and role.leader
 
     @property
     def job_id(self) -> str:
         """The same on every worker, through restarts and resumes."""
-        return self._worker.ledger.lineage
+        return self._role.ledger.lineage
 
     @property
     def out(self) -> str:
@@ -143,56 +157,39 @@ class Gossip:
                 f"this process has already trained a job into {self.out}. Run one job a script."
             )
         _log_to_stderr()
+        replica, settings = self._replica, self._settings
         with ExitStack() as closing:
-            vitals = Vitals(self._replica, self._max_grad_norm)
-            closing.callback(vitals.close)
-            worker = self._joined = Worker(self._replica, vitals, self._settings, self._steps)
-            closing.callback(worker.close)
-            self._feeds = Feeds(worker)
-            self._schedules = Schedules(worker, self._scheduler)
-            self._telemetry = Telemetry(worker)
-            if self._settings.metrics:
-                registry = CollectorRegistry()
-                registry.register(self._telemetry)
-                closing.callback(serve_http(self._settings.metrics, registry, self._telemetry.reading).close)
-            closing.enter_context(_noting_sigterm(worker))
-            self._openings = Openings(self._model, worker)
-            closing.callback(self._openings.close)
-
-            self._late = not joining.join(worker)
-            if self._late:
-                finishing.take_final_model(worker)
-                log.log(
-                    logging.INFO if self._settings.run else logging.WARNING,  # it may be meant as a new run
-                    "%s holds this job's final model already, so there is nothing to train. "
-                    "To train anew, choose another output.",
-                    self.out,
-                )
-            self._telemetry.begin()
-            self._checked_at = time.monotonic()
+            siblings = self._siblings = Siblings(settings, next(iter(replica.trained.values())).device)
+            self._lockstep = Lockstep(self._model, replica.optimizer, self._masters, siblings)
+            closing.callback(self._lockstep.close)
+            role = OtherProcess(replica, settings, siblings) if settings.process else self._be_first(closing)
+            closing.enter_context(_noting_sigterm(role))
+            self._opening = Opening(self._model)
+            closing.callback(self._opening.close)
+            role.join()
+            self._joined, self._feeds = role, Feeds(role, settings)
             self._closing = closing.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        worker = self._worker
+        role = self._role
         with self._closing:
             # `sys.exit()` ends the loop early. It must not skip the finish, as exit 0 promises a model.
             if error is not None and not (isinstance(error, SystemExit) and not error.code):
-                # SIGTERM to the whole process group kills a DataLoader's children, which raises.
-                if worker.terminated and worker.mesh.me.phase == Phase.STEPPING:
-                    finishing.leave(worker)
-                if isinstance(error, KeyboardInterrupt) and not worker.others(Phase.STEPPING):
-                    finishing.save_now(worker)
+                if isinstance(role, FirstProcess):
+                    role.abandon(error)
                 return
-            if self._late:
-                finishing.take_final_model(worker)  # again, as a loop that ignores `done` has trained it
-            self._made_model = not self._late and finishing.finish(worker, self._export)
+            self._lockstep.end()
+            if isinstance(role, FirstProcess):
+                role.finish(self._export, broken_off=self._lockstep.broken_off)
+            else:
+                role.serve()
+            self._siblings.close()
+            self._finished = True
             if self._settings.run or self._settings.peers:  # else the output itself refuses a second job
                 _finished_outputs.add(self.out)
-            self._summarise({})
-            log.info("finished at step %d; the model is in %s", self.job_step, self.out)
 
     def batches(
         self,
@@ -208,7 +205,7 @@ class Gossip:
         A dataset is shuffled by default, with a `seed` that must be the same on all workers. A stream is
         read in its own order. A DataLoader brings its dataset, batch size, kind of order and options.
         """
-        worker = self._worker
+        role = self._role
         arguments: dict[str, Any] = {"dataset": dataset, "batch_size": batch_size}
         if isinstance(dataset, DataLoader):
             arguments = loaders.arguments_of(dataset)
@@ -220,10 +217,10 @@ class Gossip:
 
         def timed(source: Iterator[Any]) -> Iterator[Any]:
             while not self.done:
-                worker.vitals.spend("compute")
+                role.spend("compute")
                 if (batch := next(source, source)) is source:
                     return
-                worker.vitals.spend("data")
+                role.spend("data")
                 yield batch
 
         return timed(self._feeds.load(**arguments | order | options))
@@ -239,82 +236,77 @@ class Gossip:
 
         The arguments only feed the metrics. After SIGTERM, this raises `SystemExit(143)`.
         """
-        worker, vitals = self._worker, self._worker.vitals
-        if self._made_model is not None:
+        role = self._role
+        if self._finished:
             raise GossipError("gossip.step() was called after the `with` block.")
-        if self._late:
+        if role.late:
             return
-        vitals.spend("compute")
-        if not vitals.steps:
-            if not self._feeds.by_key:
-                self._openings.record()
-            self._openings.close()
-        vitals.samples += (
-            sum(feed.samples for feed in self._feeds.by_key.values()) if samples is None else samples
-        )
-        vitals.step(loss, grad_norm)
+        role.spend("compute")
         self._replica.check_parameters()
-        self._schedules.check()
-        worker.gossip({key: feed.trained() for key, feed in self._feeds.by_key.items()})
-        if worker.terminated and not self.done:
-            finishing.leave(worker)
-        if worker.checkpoints.saw_work > worker.ledger.work:
-            joining.take_better_checkpoint(worker)
-        if worker.checkpoints.is_due(worker.ledger, worker.place(Phase.STEPPING)):
-            worker.checkpoint()
-        if time.monotonic() > self._checked_at + _CHECK_EVERY_SECONDS or vitals.steps == 20 or self.done:
-            self._check()
-        vitals.spend("gossip")
+        feeds = self._feeds.by_key
+        if samples is None:
+            samples = sum(feed.samples for feed in feeds.values())
+        own = Note(samples, role.terminated, opening=0 if feeds else self._opening.fingerprint())
+        self._opening.close()
+        batches = {key: feed.trained() for key, feed in feeds.items()}
+        if notes := self._lockstep.step(own):
+            role.step(notes, batches, loss, grad_norm) if isinstance(role, FirstProcess) else role.step()
+        role.spend("gossip")
 
     def report(self, **values: Tensor | float | str) -> None:
-        """Put values in the metrics and in `summary.json`. It may be called after the block too."""
-        vitals = self._worker.vitals
-        if len(values.keys() | vitals.reported.keys()) > _MOST_REPORTED:
-            raise GossipError(
-                f"gossip.report takes {_MOST_REPORTED} names at most, as each is a time series."
-            )
-        vitals.report(values)
-        if self._made_model is not None:
-            self._summarise({} if self._late else values)  # a late worker has none of the script's state
+        """Put values in the metrics and in `summary.json`. It may be called after the block too.
+
+        In a worker of several processes, only the first one's count.
+        """
+        if isinstance(role := self._role, FirstProcess):
+            role.report(values)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Backward passes inside only accumulate, and spare this worker's processes an all-reduce."""
+        return self._together.no_sync()
+
+    def average_gradients(self) -> None:
+        """Average them over this worker's processes now, if no `backward()` outside `no_sync` just has."""
+        self._together.average_gradients()
+
+    def sum_over_processes(self, value: float) -> float:
+        """Add up a number over this worker's processes, all of which must call this."""
+        return self._together.sum(value)
 
     @property
-    def _worker(self) -> Worker:
+    def _role(self) -> FirstProcess | OtherProcess:
         if self._joined is None:
-            raise GossipError("the job is not joined yet. Use `with Gossip(...) as gossip:`.")
+            raise GossipError(_NOT_JOINED)
         return self._joined
 
-    def _check(self) -> None:
-        self._checked_at = time.monotonic()
-        self._openings.check()
-        now = self._telemetry.reading()
-        loss = "" if now.loss is None else f", loss {now.loss:.4f}"
-        log.info("step %d of %d%s, %d peers", now.job_step, self._steps, loss, now.peers)
+    @property
+    def _together(self) -> Lockstep:
+        if self._joined is None:
+            raise GossipError(_NOT_JOINED)
+        return self._lockstep
 
-    def _summarise(self, fresh: Mapping[str, object]) -> None:
-        worker, ledger = self._worker, self._worker.ledger
-        worker.vitals.flush()
-        reported = {name: _json_value(value) for name, value in worker.vitals.reported.items()}
-        facts = {
-            "job_id": ledger.lineage,
-            "workers": ledger.workers,
-            "steps": ledger.steps,
-            "job_step": ledger.job_step,
-            "worker_steps": ledger.work,
-            "loss": worker.vitals.latest.get("loss"),
-        }
-        with worker.output.explaining("write the summary to"):
-            worker.output.summarise(facts | reported, {name: reported[name] for name in fresh})
+    def _be_first(self, closing: ExitStack) -> FirstProcess:
+        vitals = Vitals(self._replica, self._max_grad_norm)
+        closing.callback(vitals.close)
+        worker = Worker(self._replica, vitals, self._siblings, self._settings, self._steps)
+        closing.callback(worker.close)
+        self._telemetry = Telemetry(worker)
+        if self._settings.metrics:
+            registry = CollectorRegistry()
+            registry.register(self._telemetry)
+            closing.callback(serve_http(self._settings.metrics, registry, self._telemetry.reading).close)
+        return FirstProcess(worker, self._telemetry, self._scheduler)
 
 
 @contextmanager
-def _noting_sigterm(worker: Worker) -> Iterator[None]:
+def _noting_sigterm(role: FirstProcess | OtherProcess) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     process = os.getpid()
 
     def note(number: int, _: object) -> None:
-        worker.terminated = True
+        role.terminated = True
         if os.getpid() != process:  # a forked child, such as a pool's, which expects to die of it
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -324,10 +316,6 @@ def _noting_sigterm(worker: Worker) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
-
-
-def _json_value(value: object) -> object:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _log_to_stderr() -> None:

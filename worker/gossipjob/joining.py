@@ -21,6 +21,7 @@ from gossipjob.io.output import Output
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.rules.identity import argument_difference, difference
 from gossipjob.rules.ledger import Ledger
+from gossipjob.settings import Settings
 from gossipjob.worker import HOLDERS, Worker
 
 log = logging.getLogger("gossipjob")
@@ -51,8 +52,7 @@ def join(worker: Worker) -> bool:
     worker.enter(Phase.STEPPING)
     if worker.ledger.work == 0 or worker.is_first(Phase.STEPPING):
         _wait_for(worker, lambda: not mesh.members(Phase.JOINING) and _edges_are_ready(worker))
-    if settings.index or worker.ledger.work:
-        _diversify_randomness(settings.index, worker.ledger.work)
+    diversify_randomness(settings, worker.ledger.work)
     worker.vitals.start()
     return True
 
@@ -118,7 +118,7 @@ def _resume_on_purpose(worker: Worker) -> None:
     old, new = Ledger.from_json(checkpoint.header["ledger"]), worker.ledger
     if old.job_step >= new.steps:
         raise GossipError(f"{source} is at step {old.job_step}, so {new.steps} steps leave nothing to do.")
-    ledger = replace(new, counts={"resumed": old.job_step * new.workers}, data=old.data)
+    ledger = replace(new, counts={"resumed": old.job_step * new.world_size}, data=old.data)
     worker.adopt(checkpoint.state(), ledger, keep_settings=True)
     log.info("resumed %s at step %d", source, ledger.job_step)
 
@@ -134,9 +134,11 @@ def _wait_for(worker: Worker, condition: Callable[[], bool]) -> None:
         worker.pause()
 
 
-def _diversify_randomness(index: int, work: int) -> None:
+def diversify_randomness(settings: Settings, work: int) -> None:
     """A script that seeds every worker alike, or one that restarts, must not draw the same batches again."""
-    seed = int.from_bytes(sha256(f"{torch.initial_seed()} {index} {work}".encode()).digest()[:4])
+    if not (settings.rank or work):
+        return
+    seed = int.from_bytes(sha256(f"{torch.initial_seed()} {settings.rank} {work}".encode()).digest()[:4])
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)

@@ -14,26 +14,41 @@ from gossipjob.worker import Worker
 log = logging.getLogger("gossipjob")
 
 
-class Openings:
-    """Fingerprints the first batch that the model trains on, and looks for it in the job's ledger."""
+class Opening:
+    """Fingerprints the first batch that the model trains on."""
 
-    def __init__(self, model: nn.Module, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, model: nn.Module) -> None:
         self._inputs: Any = None
-        self._warned = False
         self._hook = model.register_forward_pre_hook(self._keep, with_kwargs=True)
 
     def close(self) -> None:
         self._hook.remove()
         self._inputs = None
 
-    def record(self) -> None:
-        """At the first step."""
+    def fingerprint(self) -> int:
+        """Zero if the model has seen no tensor, and once closed."""
         checksum = 0
         for leaf in tree_leaves(self._inputs):
             if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
                 checksum = zlib.crc32(raw_bytes(leaf.detach().cpu().contiguous()), checksum)
-        self._worker.opening = f"{checksum:x}" if checksum else ""
+        return checksum
+
+    def _keep(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            self._inputs = args, kwargs
+
+
+class Twins:
+    """Looks for this worker's opening among its own processes, and in the job's ledger."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._warned = False
+
+    def begin(self, fingerprints: list[int]) -> None:
+        self._worker.opening = f"{fingerprints[0]:x}" if fingerprints[0] else ""
+        if fingerprints[0] and fingerprints[0] in fingerprints[1:]:
+            self._warn("two processes of this worker")
 
     def check(self) -> None:
         worker = self._worker
@@ -41,12 +56,12 @@ class Openings:
             return
         twins = (key for key in worker.ledger.counts if key.endswith(f":{worker.opening}"))
         if any(not key.startswith(worker.mesh.me.id) for key in twins):
-            self._warned = True
-            log.warning(
-                "two workers began with the same batch, so they probably repeat each other's data. "
-                "Use gossip.batches, or seed the loader with gossip.index and gossip.job_step."
-            )
+            self._warn("two workers")
 
-    def _keep(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.is_grad_enabled():
-            self._inputs = args, kwargs
+    def _warn(self, who: str) -> None:
+        self._warned = True
+        log.warning(
+            "%s began with the same batch, so they probably repeat each other's data. "
+            "Use gossip.batches, or seed the loader with gossip.rank and gossip.job_step.",
+            who,
+        )

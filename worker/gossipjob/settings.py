@@ -48,6 +48,13 @@ class Settings:
     bits: int = 2
     timeout: float = 10.0
     checkpoint_seconds: float = 60.0
+    process: int = 0
+    processes: int = 1
+    meeting: str = ""  # a file through which the worker's processes find each other
+
+    @property
+    def rank(self) -> int:
+        return self.index * self.processes + self.process
 
     @classmethod
     def read(cls, environment: Mapping[str, str] = os.environ, **from_script: object) -> Self:
@@ -69,6 +76,11 @@ class Settings:
             raise GossipError(f"a job of several workers needs {Env.LISTEN}, the host:port to listen on.")
         if settings.index and not settings.peers:
             raise GossipError(f"worker {settings.index} needs {Env.PEERS}, another worker's host:port.")
+        if settings.process >= settings.processes or (settings.processes > 1 and not settings.meeting):
+            raise GossipError(
+                f"this is process {settings.process} of {settings.processes}, but has no others to meet. "
+                "Start a worker's processes with `python -m gossipjob.spawn --procs N -- COMMAND`."
+            )
         return settings
 
 
@@ -100,4 +112,7 @@ _PARSERS: dict[Env, tuple[Callable[[str], Any], str]] = {
     Env.BITS: (_checked(int, BIT_WIDTHS.__contains__), f"one of {BIT_WIDTHS}"),
     Env.TIMEOUT: (_checked(float, lambda s: 1 <= s <= 3600), "from 1 to 3600 seconds"),
     Env.CHECKPOINT_SECONDS: (_checked(float, lambda s: s > 0), "a positive number of seconds"),
+    Env.PROCESS: (_checked(int, lambda n: n >= 0), "a whole number, 0 or more"),
+    Env.PROCESSES: (_checked(int, lambda n: n >= 1), "a whole number, 1 or more"),
+    Env.MEETING: (str, "a file's path"),
 }

@@ -1,7 +1,7 @@
-"""`python -m gossipjob.spawn --procs N -- COMMAND...` runs a command once for each GPU of a pod.
+"""`python -m gossipjob.spawn --procs N -- COMMAND...` runs a command as the N processes of one worker.
 
-Each process is a peer of its own, with its own index, ports and GPU. They end as one: when any fails, the
-others are told to leave, and the first failure's exit code and last line become this process's.
+Each has a GPU of its own. They end as one: when any fails the others are killed, and its exit code and last
+line become this process's, so that whoever started the worker replaces it whole.
 """
 
 import argparse
@@ -13,50 +13,58 @@ from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from subprocess import PIPE, Popen
 from threading import Thread
 
-from gossipjob.contract import Env, error_line
+from gossipjob.contract import EXIT_TERMINATED, Env, error_line
+from gossipjob.orphans import die_with_parent
 
-LEAVE_SECONDS = 120  # After one process fails, the others have this long to save and leave.
+LEAVE_SECONDS = 120  # Once one process has left on a signal, the others have this long to save and leave.
 GPUS = "CUDA_VISIBLE_DEVICES"
 
 
-def environment(shared: Mapping[str, str], rank: int, procs: int) -> dict[str, str]:
-    """One process's part of a worker's environment. No two processes of a job get the same index."""
-    own = dict(shared)
-    own[Env.INDEX] = str(int(shared[Env.INDEX]) * procs + rank)
-    own[Env.WORKERS] = str(int(shared[Env.WORKERS]) * procs)
-    for name in (Env.LISTEN, Env.METRICS):
-        host, _, port = shared[name].rpartition(":")
-        own[name] = f"{host}:{int(port) + rank}"
-    gpus = shared[GPUS].split(",") if shared.get(GPUS) else [str(each) for each in range(procs)]
-    if len(gpus) < procs:
-        raise ValueError(f"{GPUS} is {shared[GPUS]}, which is too few GPUs for {procs} processes")
-    own[GPUS] = gpus[rank]
-    return own
+def environment(shared: Mapping[str, str], process: int, processes: int, meeting: str) -> dict[str, str]:
+    """One process's environment. An empty list of GPUs stays empty, and means CPUs."""
+    gpus = shared[GPUS].split(",") if GPUS in shared else [str(each) for each in range(processes)]
+    if any(gpus) and len(gpus) < processes:
+        raise ValueError(f"{GPUS} is {shared[GPUS]}, which is too few GPUs for {processes} processes")
+    return {
+        "NCCL_SOCKET_IFNAME": "lo",  # NCCL would listen on the network, for anyone
+        **shared,
+        Env.PROCESS: str(process),
+        Env.PROCESSES: str(processes),
+        Env.MEETING: meeting,
+        GPUS: gpus[process] if any(gpus) else "",
+    }
 
 
 def run(command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> int:
     processes: list[Popen[bytes]] = []
+    signals: list[int] = []
 
     def tell_all(number: int, *_: object) -> None:
+        signals.append(number)
         for process in processes:
             process.send_signal(number)
 
     signal.signal(signal.SIGTERM, tell_all)
     signal.signal(signal.SIGINT, tell_all)
-    processes.extend(Popen(command, env=env, stderr=PIPE, bufsize=0) for env in environments)
+    processes.extend(
+        Popen(command, env=env, stderr=PIPE, bufsize=0, preexec_fn=die_with_parent) for env in environments
+    )
+    if signals:  # it came before all were there to hear it
+        tell_all(signals[0])
     with ThreadPoolExecutor(len(processes)) as pool:
-        endings = [pool.submit(_follow, rank, process) for rank, process in enumerate(processes)]
+        endings = [pool.submit(_follow, number, process) for number, process in enumerate(processes)]
         failures = (ending.result() for ending in as_completed(endings) if ending.result()[0])
         code, last_words = next(failures, (0, ""))
-        tell_all(signal.SIGTERM)
-        wait(endings, timeout=LEAVE_SECONDS)
+        if signals or code == EXIT_TERMINATED:
+            tell_all(signal.SIGTERM)
+            wait(endings, timeout=LEAVE_SECONDS)
         tell_all(signal.SIGKILL)
     if code:
         print(last_words, file=sys.stderr)  # Where the operator looks: after all that the others said.
     return code
 
 
-def _follow(rank: int, process: Popen[bytes]) -> tuple[int, str]:
+def _follow(number: int, process: Popen[bytes]) -> tuple[int, str]:
     """Pass a process's stderr on until it ends. Returns its exit code, as a shell would, and last line."""
     tail = b""
 
@@ -70,22 +78,28 @@ def _follow(rank: int, process: Popen[bytes]) -> tuple[int, str]:
     relaying.start()
     code = process.wait()
     relaying.join(timeout=1)  # A child that it left behind may hold the pipe open.
-    line = error_line(tail.decode(errors="replace")) or "no message"
-    return (code if code >= 0 else 128 - code), f"process {rank}: {line}"
+    if code < 0:
+        return 128 - code, f"process {number} died of {signal.Signals(-code).name}"
+    return code, f"process {number}: {error_line(tail.decode(errors='replace')) or 'no message'}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m gossipjob.spawn", description="Run a peer on each GPU.")
+    parser = argparse.ArgumentParser(
+        prog="python -m gossipjob.spawn", description="Run one worker as a process on each GPU."
+    )
     parser.add_argument("--procs", type=int, required=True, help="how many processes")
     parser.add_argument("command", nargs="+", help="what each runs, after --")
     arguments = parser.parse_args()
-    if arguments.procs < 1:
-        parser.error(f"--procs must be at least 1, not {arguments.procs}")
+    if (count := arguments.procs) < 1:
+        parser.error(f"--procs must be at least 1, not {count}")
+    if sys.platform != "linux":
+        sys.exit("gossipjob.spawn: several processes in a worker need Linux. Use one process a worker.")
     try:
-        environments = [environment(os.environ, rank, arguments.procs) for rank in range(arguments.procs)]
-        sys.exit(run(arguments.command, environments))
-    except KeyError as error:
-        sys.exit(f"gossipjob.spawn: set {error.args[0]}, as for any worker")
+        # A file with no name: no other user can open it, and no death leaves it behind.
+        meeting = f"/proc/{os.getpid()}/fd/{os.memfd_create('gossipjob-meeting')}"
+        sys.exit(
+            run(arguments.command, [environment(os.environ, each, count, meeting) for each in range(count)])
+        )
     except (OSError, ValueError) as error:
         sys.exit(f"gossipjob.spawn: {error}")
 

@@ -52,7 +52,7 @@ class Telemetry(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        # Only the process knows its index, as a pod may hold several. The `peer` label names the same.
+        # The `peer` label names the same index, however the worker is scraped.
         index = {"worker": str(self._worker.mesh.me.index)}
         for family in chain(self._learning(), self._peers(), self._running(), self._process.collect()):
             kept = (sample for sample in family.samples if not sample.name.endswith("_created"))
@@ -62,8 +62,8 @@ class Telemetry(Collector):
     def _learning(self) -> Iterator[Metric]:
         vitals, ledger = self._worker.vitals, self._worker.ledger
         latest = vitals.latest
-        yield _metric("steps_total", "Steps that this process took.", vitals.steps)
-        yield _metric("samples_total", "Samples that this process trained on.", vitals.samples)
+        yield _metric("steps_total", "Steps that this worker took.", vitals.steps)
+        yield _metric("samples_total", "Samples that this worker trained on.", vitals.samples)
         yield _metric("job_step", "The job's position, in DDP's steps.", ledger.job_step)
         yield _metric("progress_ratio", "The share of the job's budget that is spent.", ledger.progress)
         yield _metric("loss", "The latest finite loss.", latest.get("loss"))

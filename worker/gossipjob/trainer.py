@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -161,24 +161,30 @@ class Trainer:
         export(folder)
 
     def _accumulate(self, sized: list[tuple[Any, int]]) -> tuple[Tensor, Logs]:
-        total = sum(size for _, size in sized)
+        gossip, total = self.gossip, sum(size for _, size in sized)
+        # The processes' gradients are averaged, so this weighs every sample of the worker alike.
+        even_share = gossip.sum_over_processes(total) / gossip.processes
         mean_loss = torch.zeros((), device=self.device)
         logged: dict[str, list[tuple[Tensor | float, int]]] = defaultdict(list)
-        for batch, size in sized:
+        for place, (batch, size) in enumerate(sized, start=1):
             with self.autocast():
                 result = self._loss_fn(self.model, nested.to_device(batch, self.device))
             loss, logs = result if isinstance(result, tuple) else (result, {})
             if loss.numel() != 1:
                 raise GossipError(f"loss_fn returned a loss of shape {list(loss.shape)}. Return its mean.")
-            part = loss.float().reshape(()) * (
-                size / total
-            )  # in half precision, scaling the loss would overflow it
-            self.scaler.scale(part).backward()
+            loss = loss.float().reshape(())  # in half precision, scaling the loss would overflow it
+            with gossip.no_sync() if place < len(sized) else nullcontext():
+                self.scaler.scale(loss * (size / even_share)).backward()
             if self._half:
                 self._half.collect_gradients()
-            mean_loss = mean_loss + part.detach()
+            mean_loss = mean_loss + loss.detach() * (size / total)
             for name, value in logs.items():
                 logged[name].append((value.detach().float() if isinstance(value, Tensor) else value, size))
+        if not sized:  # another process may have samples
+            self.scaler.scale(mean_loss)  # a scaler sets itself up at its first use
+            gossip.average_gradients()
+            if self._half:
+                self._half.collect_gradients()
         return mean_loss, {name: _weighted_mean(values) for name, values in logged.items()}
 
     def _update(self) -> Tensor:

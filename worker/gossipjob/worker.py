@@ -15,6 +15,7 @@ from gossipjob.io.edge import Edge
 from gossipjob.io.handover import Handover, Part
 from gossipjob.io.mesh import Mesh
 from gossipjob.io.output import Output
+from gossipjob.io.siblings import Siblings
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.replica import Replica, all_finite
 from gossipjob.rules.channel import OutOfStepError
@@ -37,13 +38,18 @@ _SLACK_STEPS = 32
 
 
 class Worker:
-    def __init__(self, replica: Replica, vitals: Vitals, settings: Settings, steps: int) -> None:
+    def __init__(
+        self, replica: Replica, vitals: Vitals, siblings: Siblings, settings: Settings, steps: int
+    ) -> None:
         self.replica = replica
         self.vitals = vitals
+        self.siblings = siblings
         self.settings = settings
         self.arguments = sys.argv[1:]
         self.identity = {"tensors": replica.shapes(), "steps": steps}
-        self.ledger = Ledger(lineage=secrets.token_hex(8), workers=settings.workers, steps=steps)
+        self.ledger = Ledger(
+            lineage=secrets.token_hex(8), workers=settings.workers, processes=settings.processes, steps=steps
+        )
         self.terminated = False  # by SIGTERM
         self.divergences = 0
         self.opening = ""  # a fingerprint of the first batch, if the script chooses its own
@@ -65,9 +71,14 @@ class Worker:
         return f"{self.mesh.me.id}.{self._fresh_starts}:{self.opening}"
 
     @property
+    def live_processes(self) -> int:
+        """The work that one step of every live worker adds to the ledger."""
+        return len(self.mesh.members()) * self.settings.processes
+
+    @property
     def slack(self) -> float:
         """Ledgers that differ by no more steps than this are level. Quick steps need more, for jitter."""
-        return len(self.mesh.members()) * max(_SLACK_STEPS, self.settings.timeout / 5 / self.vitals.pace)
+        return self.live_processes * max(_SLACK_STEPS, self.settings.timeout / 5 / self.vitals.pace)
 
     def close(self) -> None:
         self.mesh.close()
@@ -104,7 +115,7 @@ class Worker:
         self.vitals.check_scale()
         level = self._compare_ledgers()
         if level is not None and batches is not None:
-            self.ledger = self.ledger.after_step(self.counter, batches)
+            self.ledger = self.ledger.after_step(self.counter, batches, self.settings.processes)
             self.handover.untrained_digest = None
         self.mesh.vouched = self.ledger
         self._mix(level or [], stepping=batches is not None and not self.ledger.spent)
@@ -160,7 +171,14 @@ class Worker:
         self.mesh.poisoned = False
         self.ledger = self.mesh.vouched = ledger
         self.replica.move_schedule(ledger.job_step)
+        self.share_state()
         self.vitals.start()
+
+    def share_state(self) -> None:
+        """Make this worker's other processes equal to this one."""
+        if self.siblings.count > 1:
+            snapshot = Snapshot.of(self.replica.state_dict())
+            self.siblings.order("take state", snapshot.tensors, **snapshot.header)
 
     def take_from_any(self) -> bool:
         """Try once to take the job's state from a peer that has it."""
@@ -192,7 +210,7 @@ class Worker:
         return [edge for edge, _ in level]
 
     def _mix(self, edges: list[Edge], *, stepping: bool) -> None:
-        if not edges:
+        if not edges or self.siblings.parted:
             return
         by_channel = {edge.channel: edge for edge in edges}
         now, pace = time.monotonic(), self.vitals.pace
@@ -202,6 +220,10 @@ class Worker:
             for edge in edges:  # the step's other messages are lost with it
                 edge.close("protocol")
             return
+        finally:
+            if self.siblings.count > 1:
+                self.siblings.order("mixed")
+                self.siblings.follow_first(self.replica.trained.values())
         for channel, message in outbox:
             by_channel[channel].send(message)
             self.handover.untrained_digest = None

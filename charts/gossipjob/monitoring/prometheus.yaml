@@ -12,12 +12,12 @@ scrape_configs:
       - role: pod
         selectors: [{role: pod, label: gossipjob.dev/name}]
     relabel_configs:
-      # A pod with several GPUs has a port for each. One that has ended may have passed its address on.
+      # A pod that has ended may have passed its address on.
       - source_labels:
           - __meta_kubernetes_pod_phase
           - __meta_kubernetes_pod_container_name
           - __meta_kubernetes_pod_container_port_name
-        regex: Running;worker;metrics(-[0-9]+)?
+        regex: Running;worker;metrics
         action: keep
       - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
       - {source_labels: [__meta_kubernetes_pod_label_gossipjob_dev_name], target_label: gossipjob}

@@ -68,7 +68,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - {message: 'set exactly one of claimName, url and discard: true', rule: '[has(self.claimName), has(self.url), has(self.discard) && self.discard].exists_one(x, x)'}
-              gpusPerWorker: {description: The nvidia.com/gpu limit of each pod. The command runs once for each GPU., maximum: 16, minimum: 0, type: integer, default: 0}
+              gpusPerWorker: {description: 'The nvidia.com/gpu limit of each pod. The command runs once for each GPU, as one worker.', maximum: 16, minimum: 0, type: integer, default: 0}
               suspend: {description: True makes the workers save and leave. False again resumes from the checkpoint., type: boolean, default: false}
               backoffLimit: {description: 'The job fails when one worker crashes more often than this with no job progress in between. Preemption, eviction and deletion are not crashes.', maximum: 1000, minimum: 0, type: integer, default: 6}
               hangTimeoutSeconds: {description: 'A worker that takes no step for this long is replaced, and that counts as a crash. Also how long the others may run on after the first worker has exited with the final model.', maximum: 315360000, minimum: 1, type: integer, default: 1800}

@@ -7,6 +7,7 @@ import random
 import secrets
 import signal
 import socket
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,14 +36,18 @@ class LocalJob:
         command: Sequence[str],
         *,
         workers: int,
+        processes: int,
         out: str,
         settings: Mapping[Env, object],
         metrics_port: int | None,
     ) -> None:
-        self._command = command
+        spawn = (
+            [sys.executable, "-m", "gossipjob.spawn", f"--procs={processes}", "--"] if processes > 1 else []
+        )
+        self._command, self._spawns = [*spawn, *command], bool(spawn)
         self._out = out = out if "://" in out else str(Path(out).expanduser().absolute())
         self._folder = Path(fresh_folder() if "://" in out else out)  # for logs, which stay on this machine
-        self._environments = _environments(workers, out, settings, metrics_port)
+        self._environments = _environments(workers, processes, out, settings, metrics_port)
         self._processes: dict[int, Process] = {}
         self._signals: list[int] = []
         self._finished_at = math.inf  # when the first worker ended with the model saved
@@ -115,6 +120,8 @@ class LocalJob:
                 continue
             del self._processes[index]
             process.release_traceback()
+            if self._spawns and code - 128 in list(signal.Signals):
+                code = 128 - code  # that signal killed one of the worker's processes
             if code == 0:
                 self._check_model()
             elif code > 0 and code != EXIT_TERMINATED:
@@ -162,7 +169,7 @@ class LocalJob:
 
 
 def _environments(
-    workers: int, out: str, settings: Mapping[Env, object], metrics_port: int | None
+    workers: int, processes: int, out: str, settings: Mapping[Env, object], metrics_port: int | None
 ) -> list[dict[str, str]]:
     metrics_ports = range(metrics_port, metrics_port + workers) if metrics_port else range(0)
     if taken := [port for port in metrics_ports if not _is_free(port)]:
@@ -170,7 +177,7 @@ def _environments(
     free = (port for port in free_ports() if port not in metrics_ports)
     listening = [f"{_LOOPBACK}:{next(free)}" for _ in range(workers)]
     shared: dict[str, object] = {
-        "OMP_NUM_THREADS": max(1, _cores() // workers),
+        "OMP_NUM_THREADS": max(1, _cores() // (workers * processes)),
         **os.environ,
         **{str(name): value for name, value in settings.items()},
         "PYTHONUNBUFFERED": 1,
@@ -181,13 +188,19 @@ def _environments(
         Env.OUT: out,
     }
     gpus = _gpus()
+    if 0 < len(gpus) < processes:
+        raise GossipError(
+            f"--procs-per-worker is {processes}, but needs a GPU for each and there are {len(gpus)}. "
+            "Lower it, or set CUDA_VISIBLE_DEVICES= to train on CPUs."
+        )
     environments = []
     for index in range(workers):
+        own_gpus = [gpus[(index * processes + each) % len(gpus)] for each in range(processes) if gpus]
         own = {
             Env.INDEX: index,
             Env.LISTEN: listening[index],
             Env.METRICS: f"{_LOOPBACK}:{metrics_ports[index] if metrics_ports else next(free)}",
-            **({"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}),
+            **({"CUDA_VISIBLE_DEVICES": ",".join(own_gpus)} if gpus else {}),
         }
         environments.append({str(name): str(value) for name, value in (shared | own).items()})
     Settings.read(environments[0])  # a bad setting is refused now, and once
@@ -214,5 +227,5 @@ def _cores() -> int:
 
 def _gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return visible.split(",")
+        return visible.split(",") if visible else []
     return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]

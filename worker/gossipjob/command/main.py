@@ -24,6 +24,9 @@ def run(
     program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="What each worker runs.")],
     module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name, as for python -m.")] = False,
     workers: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, help="How many workers.")] = 4,
+    procs_per_worker: Annotated[
+        int, typer.Option(min=1, help="Processes in each worker, one for each GPU. They all-reduce.")
+    ] = 1,
     out: Annotated[
         str | None,
         typer.Option(help="A folder or URL for the results.", show_default="a new folder in runs/"),
@@ -62,6 +65,7 @@ def run(
     job = LocalJob(
         [sys.executable, *(["-m"] if module else []), *program],
         workers=workers,
+        processes=procs_per_worker,
         out=out or fresh_folder(),
         settings={name: value for name, value in settings.items() if value is not None},
         metrics_port=metrics_port,

@@ -1,12 +1,10 @@
 """One worker process: its log, its status, and the certainty that it does not outlive the command."""
 
-import ctypes
 import json
 import math
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -17,11 +15,10 @@ from pathlib import Path
 from typing import IO
 
 from gossipjob.contract import STATUS_PATH, Env, Reading
+from gossipjob.orphans import die_with_parent
 from gossipjob.settings import Address
 
 _POLL_SECONDS = 0.5
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 class Process:
@@ -48,7 +45,7 @@ class Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C goes to the command, which stops workers in good order
-            preexec_fn=_prctl and (lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
+            preexec_fn=die_with_parent,
         )
         pipes = [(self._popen.stdout, False), (self._popen.stderr, True)]
         self._readers = [threading.Thread(target=self._relay, args=pipe, daemon=True) for pipe in pipes]
@@ -69,7 +66,11 @@ class Process:
         return self._popen.returncode
 
     def signal(self, number: int) -> None:
-        self._popen.send_signal(number)
+        if number not in (signal.SIGSTOP, signal.SIGCONT):
+            self._popen.send_signal(number)
+        elif self._popen.returncode is None:  # nobody can pass these on to the worker's processes
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._popen.pid, number)
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):

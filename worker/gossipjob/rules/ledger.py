@@ -26,6 +26,7 @@ class Ledger:
     lineage: str  # random, chosen by whoever founded these weights
     workers: int  # the job's starting size
     steps: int
+    processes: int = 1  # in each worker, at the start
     counts: Mapping[str, int] = field(default_factory=dict)  # each has one writer, and only grows
     data: Mapping[str, Done] = field(default_factory=dict)  # by dataset
     saved: int = 0  # the work at the last checkpoint that anyone began
@@ -33,24 +34,29 @@ class Ledger:
 
     @cached_property
     def work(self) -> int:
+        """Steps of single processes, so that the budget holds when a job goes on with other GPUs a worker."""
         return sum(self.counts.values())
 
     @property
+    def world_size(self) -> int:
+        return self.workers * self.processes
+
+    @property
     def job_step(self) -> int:
-        return min(self.work // self.workers, self.steps)
+        return min(self.work // self.world_size, self.steps)
 
     @property
     def progress(self) -> float:
-        return min(self.work / (self.steps * self.workers), 1.0)
+        return min(self.work / (self.steps * self.world_size), 1.0)
 
     @property
     def spent(self) -> bool:
         return self.job_step == self.steps
 
-    def after_step(self, counter: str, batches: Mapping[str, Iterable[int]]) -> Self:
+    def after_step(self, counter: str, batches: Mapping[str, Iterable[int]], processes: int = 1) -> Self:
         return replace(
             self,
-            counts={**self.counts, counter: self.counts.get(counter, 0) + 1},
+            counts={**self.counts, counter: self.counts.get(counter, 0) + processes},
             data={**self.data, **{key: self.data.get(key, Done()).plus(new) for key, new in batches.items()}},
         )
 
@@ -83,6 +89,7 @@ class Ledger:
             "lineage": self.lineage,
             "workers": self.workers,
             "steps": self.steps,
+            "processes": self.processes,
             "counts": self.counts,
             "data": data,
             "saved": self.saved,
@@ -96,6 +103,7 @@ class Ledger:
             lineage=str(fields["lineage"]),
             workers=int(fields["workers"]),
             steps=int(fields["steps"]),
+            processes=int(fields.get("processes", 1)),
             counts={key: int(count) for key, count in fields["counts"].items()},
             data={key: Done(int(floor), int(mask, 16)) for key, (floor, mask) in fields["data"].items()},
             saved=int(fields["saved"]),

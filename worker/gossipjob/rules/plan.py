@@ -43,8 +43,8 @@ class Done:
 
 
 class Plan:
-    def __init__(self, me: Member, members: Sequence[Member], workers: int) -> None:
-        """`members` are those who train, by rank; `workers` is the job's starting size."""
+    def __init__(self, me: Member, members: Sequence[Member], workers: int, processes: int = 1) -> None:
+        """`members` are those who train, by rank. The job started with `workers`, of `processes` each."""
         self._me = me
         self._members = members
         self._seats = max(workers, members[-1].index + 1)
@@ -52,7 +52,7 @@ class Plan:
         for member in members:
             self._seated.setdefault(member.index, []).append(member)
         # What the job gets done while news crosses it, and the length of a batch's first terms.
-        self._hearsay = len(members) * 2 * (len(members) - 1).bit_length()
+        self._hearsay = processes * len(members) * 2 * (len(members) - 1).bit_length()
         self._term = 6 * max(1, self._hearsay)
 
     def draw(self, done: Done, held: Collection[int], delay: int) -> int:

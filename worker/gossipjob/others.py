@@ -1,0 +1,55 @@
+"""A worker's processes after the first. Inside Gossip they carry out its orders, until told to go on."""
+
+from gossipjob.io.edge import parse_members
+from gossipjob.io.siblings import Siblings
+from gossipjob.io.snapshot import Snapshot
+from gossipjob.joining import diversify_randomness
+from gossipjob.replica import Replica
+from gossipjob.rules.ledger import Ledger
+from gossipjob.rules.membership import Member
+from gossipjob.settings import Settings
+
+
+class OtherProcess:
+    """Has the attributes of `FirstProcess`, as that last told them."""
+
+    ledger: Ledger
+    me: Member
+    members: list[Member]
+    done: bool
+    late: bool
+
+    def __init__(self, replica: Replica, settings: Settings, siblings: Siblings) -> None:
+        self.terminated = False
+        self._replica, self._settings, self._siblings = replica, settings, siblings
+
+    def spend(self, activity: str) -> None:
+        """The first process keeps the time for all."""
+
+    def join(self) -> None:
+        self.serve()
+        diversify_randomness(self._settings, self.ledger.work)
+
+    def step(self) -> None:
+        self.serve()
+        self._replica.copy_masters_to_model()
+        self._replica.move_schedule(self.ledger.job_step)
+
+    def serve(self) -> None:
+        while True:
+            verb, tensors, details = self._siblings.next_order()
+            match verb:
+                case "take state":
+                    self._replica.load_state_dict(Snapshot(details, tensors).state())
+                case "take weights":
+                    self._replica.load_weights(tensors)
+                case "mixed":
+                    self._siblings.follow_first(self._replica.trained.values())
+                case "exit":
+                    raise SystemExit(details["code"])
+                case "go on":
+                    self.ledger = Ledger.from_json(details["ledger"])
+                    self.done, self.late = details["done"], details["late"]
+                    if details["members"]:
+                        self.me, *self.members = parse_members(details["members"])
+                    return
