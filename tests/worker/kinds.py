@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import gossipjob
-from tests.worker import lockstep, scripts
+from tests.worker import pair, scripts
 
 WIDTH = 16
 TEACHER = torch.randn(WIDTH, WIDTH, generator=torch.Generator().manual_seed(0)) / WIDTH**0.5
@@ -191,7 +191,7 @@ def inputs(seed, half=None, size=32):
 def train(names, steps, *, interrupt_at=None, seed=0, **options):
     """The first kind's optimizer is Gossip's, and the others travel in `state`. Rates are set by hand."""
     torch.set_num_threads(1)
-    model = build(names, seed + lockstep.index())
+    model = build(names, seed + pair.index())
     optimizers = {name: kind.optimizer() for name, kind in model.items()}
     peaks = {name: [group["lr"] for group in each.param_groups] for name, each in optimizers.items()}
     first, *others = names

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from gossipjob.examples import gpt
-from tests.worker.lockstep import run_pair
+from tests.worker.pair import run_pair
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from gossipjob import Gossip, GossipError
 from tests.worker import kinds, scripts
 from tests.worker.job import Job
-from tests.worker.lockstep import index, run_pair
+from tests.worker.pair import index, run_pair
 
 STEPS = 200
 BASE = 2**20  # frozen weights

@@ -13,7 +13,7 @@ from tests.worker.job import CONTEXT
 def run_pair(job, script, *, stop_after=None, **options):
     """Returns their logs. With `stop_after`, both get SIGTERM at that step of theirs."""
     options |= {"work": script, "barrier": CONTEXT.Barrier(2), "stop_after": stop_after}
-    workers = job.start_all(2, script=_in_lockstep, env={"TIMEOUT": 60}, **options)
+    workers = job.start_all(2, script=_at_one_pace, env={"TIMEOUT": 60}, **options)
     assert [worker.exit_code() for worker in workers] == [143 if stop_after else 0] * 2
     return [worker.log.read_text() for worker in workers]
 
@@ -23,7 +23,7 @@ def index():
     return int(os.environ.get("GOSSIP_INDEX", 0))
 
 
-def _in_lockstep(work, barrier, stop_after, **options):
+def _at_one_pace(work, barrier, stop_after, **options):
     step, leave, taken = Gossip.step, Gossip.__exit__, 0
 
     def step_and_wait(gossip, **measures):
