@@ -182,14 +182,12 @@ class Lightning:
 
 
 def train(framework, pause=0.0, **options):
-    torch.set_num_threads(1)
     task = framework(Diary(pause), **options)
     task.train()
     weights = {name: tensor.clone() for name, tensor in task.model.state_dict().items()}
-    save_file(weights, f"last-{task.gossip.index}.safetensors")
+    save_file(weights, f"last-{task.gossip.rank}.safetensors")
 
 
 def example(path, flags):
-    torch.set_num_threads(1)
     sys.argv = [str(path), *flags]
     runpy.run_path(str(path), run_name="__main__")

@@ -9,11 +9,21 @@ import torch
 from lightning.pytorch import Callback, callbacks
 from lightning.pytorch.plugins import MixedPrecision
 from torch.amp import GradScaler
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from gossipjob import GossipError
+from gossipjob.integrations.huggingface import GossipTrainer
 from gossipjob.integrations.lightning import GossipStrategy
-from tests.frameworks.scripts import BATCH, RATE, SAMPLES, Counter, Diary, HuggingFace, Lightning
+from tests.frameworks.scripts import (
+    BATCH,
+    RATE,
+    SAMPLES,
+    UNTRAINED_LOSS,
+    Counter,
+    Diary,
+    HuggingFace,
+    Lightning,
+)
 
 IN_ORDER = {
     HuggingFace: {"train_sampling_strategy": "sequential"},
@@ -77,6 +87,17 @@ def test_the_trainer_logs_its_own_losses():
         [each["loss"] for each in task.trainer.state.log_history if "loss" in each] for task in tasks
     )
     assert ours == pytest.approx(plain)
+
+
+def test_it_mixes_into_another_trainer():
+    class Mine(GossipTrainer, Seq2SeqTrainer):
+        pass
+
+    task = HuggingFace(Diary(), gossip=False)
+    settings = Seq2SeqTrainingArguments("saved", max_steps=60, learning_rate=RATE, use_cpu=True)
+    task.trainer = Mine(task.model, settings, train_dataset=task.trainer.train_dataset)
+    task.train()
+    assert task.loss_of(task.load(Path(task.gossip.out, "export"))) < UNTRAINED_LOSS / 2
 
 
 def test_lightning_shuffles_as_its_ddp_does():

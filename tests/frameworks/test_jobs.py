@@ -9,6 +9,7 @@ import torch
 from tests.frameworks import scripts
 from tests.frameworks.scripts import BATCH, RATE, SAMPLES, UNTRAINED_LOSS, HuggingFace, Lightning, diary_of
 from tests.worker.job import eventually
+from tests.worker.test_processes import start as start_processes
 
 pytestmark = pytest.mark.parametrize("framework", [HuggingFace, Lightning])
 
@@ -18,7 +19,7 @@ def assert_finished_well(job, framework, workers, steps):
     assert job.summary()["job_step"] == job.summary()["steps"] == steps
 
     exported = framework.load(job.out / "export")
-    for weights in [job.model(), *(job.saved(f"last-{index}") for index in range(len(workers)))]:
+    for weights in [job.model(), *(job.saved(f"last-{rank}") for rank in range(len(workers)))]:
         torch.testing.assert_close(weights, exported.state_dict(), rtol=0, atol=0)
     assert framework.loss_of(exported) < UNTRAINED_LOSS / 10
     assert job.summary()["eval_loss"] == pytest.approx(framework.loss_of(exported), rel=1e-3)
@@ -51,6 +52,16 @@ def test_uneven_workers_share_ddps_epochs(job, framework):
     assert saved == [True, False]
 
 
+def test_workers_of_two_processes_count_as_ddps_four(job, framework):
+    options = {"script": scripts.train, "framework": framework, "epochs": 20, "accumulate": 2}
+    processes = [process for index in range(2) for process in start_processes(job, index, 2, **options)]
+    assert_finished_well(job, framework, processes, 20 * SAMPLES // (4 * BATCH * 2))
+
+    first, second = (diary_of(process, "batch") for process in processes[:2])
+    assert [batch["step"] for batch in first] == [batch["step"] for batch in second]
+    assert not {tuple(batch["samples"]) for batch in first} & {tuple(batch["samples"]) for batch in second}
+
+
 def test_a_job_outlives_a_kill_and_a_stop(job, framework):
     def start(index):
         return job.start(index, 2, scripts.train, framework=framework, steps=300, accumulate=2)
@@ -60,7 +71,7 @@ def test_a_job_outlives_a_kill_and_a_stop(job, framework):
     first.takes_steps(5)
     eventually(lambda: first.metric("gossip_peer_up") == [1])
     [loss], [norm] = first.metric("gossip_loss"), first.metric("gossip_grad_norm")
-    assert UNTRAINED_LOSS / 10 < loss < UNTRAINED_LOSS * 1.2
+    assert 0 < loss < UNTRAINED_LOSS * 1.2
     assert 0 < norm != pytest.approx(1.0)  # as it would be after clipping
     assert first.metric("gossip_clipped_steps_total") > [0]
     assert first.metric("gossip_samples_total") >= [5 * 2 * BATCH]

@@ -1,7 +1,7 @@
 """What the integrations share: Gossip's `with` block as separate calls, and DDP's arithmetic of epochs."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -31,6 +31,10 @@ class HostedJob:
         """What the framework's step counter should say. It never falls, and ends at the last step."""
         self._reached = self._steps if self.gossip.done else max(self._reached, self.gossip.job_step)
         return self._reached
+
+    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[None]:
+        """Around a backward pass, so that a worker's processes average their gradients once a step."""
+        return nullcontext() if is_last else self.gossip.no_sync()
 
     def add_loss(self, part: Tensor) -> None:
         """One micro-batch's part of the step's loss."""
@@ -63,7 +67,7 @@ def batches_per_epoch(loader: DataLoader[Any], processes: int) -> int:
     whole, rest = divmod(len(arguments["dataset"]), (arguments["batch_size"] or 1) * processes)
     if count := whole + bool(rest and not arguments["drop_last"]):
         return count
-    raise GossipError(f"the training set is too small to give each of {processes} workers a batch.")
+    raise GossipError(f"the training set is too small to give each of {processes} processes a batch.")
 
 
 def refuse(settings: Mapping[str, object]) -> None:

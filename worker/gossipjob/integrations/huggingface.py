@@ -38,7 +38,8 @@ class GossipTrainer(Trainer):
 
     def __init__(self, *args: Any, gossip_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         show_errors_in_one_line()
-        self._settings = Settings.read()
+        settings = Settings.read()
+        self._rank, self._world_size = settings.rank, settings.workers * settings.processes
         self._gossip_options = dict(gossip_options or {})
         self._job: HostedJob | None = None
         self._grad_norm: Tensor | float | None = None
@@ -68,12 +69,12 @@ class GossipTrainer(Trainer):
         self._loader = getattr(dataloader, "base_dataloader", dataloader)  # without accelerate's wrapper
         share: Any = dataloader
         if has_length(dataloader):
-            share = range(batches_per_epoch(self._loader, self._settings.workers))
+            share = range(batches_per_epoch(self._loader, self._world_size))
         epochs, self._steps_per_epoch, *totals, _, steps = super().set_initial_training_values(args, share)
         return epochs, sys.maxsize, *totals, sys.maxsize, steps
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return super().get_total_train_batch_size(args) * self._settings.workers
+        return super().get_total_train_batch_size(args) * self._world_size
 
     def num_examples(self, dataloader: DataLoader[Any]) -> int:
         return super().num_examples(self._loader if isinstance(dataloader, range) else dataloader)
@@ -84,7 +85,8 @@ class GossipTrainer(Trainer):
         return batches, items
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().training_step(*args, **kwargs)
+        with self._joined.micro_batch(is_last=self.accelerator.sync_gradients):
+            loss = super().training_step(*args, **kwargs)
         self._joined.add_loss(loss)
         return loss
 
@@ -96,8 +98,8 @@ class GossipTrainer(Trainer):
         super().log(logs, start_time)
 
     def is_world_process_zero(self) -> bool:
-        """Worker 0 does what DDP's first process does: it feeds the trackers, and writes to `output_dir`."""
-        return self._settings.index == 0
+        """As under DDP, the job's first process feeds the trackers, and writes to `output_dir`."""
+        return self._rank == 0
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.is_world_process_zero():
@@ -156,8 +158,8 @@ class GossipTrainer(Trainer):
                 "same output resumes the job.": resuming,
                 "a launcher has made this process one of DDP's. Start the script with `gossipjob run`, not "
                 "torchrun or accelerate.": args.world_size > 1,
-                f"this worker sees {args.n_gpu} GPUs, which the Trainer would drive by DataParallel. Give it "
-                "one, with `gossipjob run` or CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
+                f"this process sees {args.n_gpu} GPUs, which would mean DataParallel. Give it "
+                "one, with `gossipjob run --procs-per-worker` or CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
                 "a worker holds the whole model. Remove `deepspeed` and `fsdp`.": args.deepspeed or args.fsdp,
                 "load_best_model_at_end would give each worker a model other than the job's. Turn it off; "
                 "worker 0's best checkpoint stays in output_dir.": args.load_best_model_at_end,

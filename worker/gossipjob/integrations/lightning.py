@@ -43,7 +43,7 @@ _UNUSABLE_CALLBACKS = (
 
 
 class GossipStrategy(SingleDeviceStrategy):
-    """Takes the place of `strategy="ddp"`. The worker's index is its rank, and the job's size the world's.
+    """Takes the place of `strategy="ddp"`. Its rank and world size are the job's.
 
     Args:
         whole_streams: Says that an `IterableDataset` gives every worker the same samples, for Gossip to
@@ -57,7 +57,7 @@ class GossipStrategy(SingleDeviceStrategy):
         show_errors_in_one_line()
         super().__init__()
         settings = Settings.read()
-        self.global_rank, self.world_size = settings.index, settings.workers
+        self.global_rank, self.world_size = settings.rank, settings.workers * settings.processes
         rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
         # The Trainer fills in these three from its arguments.
         self.parallel_devices: list[torch.device] = []
@@ -139,9 +139,10 @@ class GossipStrategy(SingleDeviceStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._trainer.val_check_batch = _NEVER  # unless this batch ends a step that makes validation due
 
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        if self._trainer.training:
-            self._joined.add_loss(closure_loss)
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._joined.add_loss(closure_loss)
+        with self._joined.micro_batch(is_last=not self._trainer.fit_loop._should_accumulate()):
+            return super().backward(closure_loss, *args, **kwargs)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any
@@ -246,8 +247,9 @@ class GossipStrategy(SingleDeviceStrategy):
                 "this trainer has trained its job. Run one job a script.": self._job,
                 "ckpt_path would load one worker's state. Remove it: the same command on the same output "
                 "resumes the job.": trainer.ckpt_path,
-                "a worker has one device. Set devices=1 and num_nodes=1, and give the number to "
-                "`gossipjob run --workers`.": len(self.parallel_devices) > 1 or self.num_nodes > 1,
+                "a process has one device. Set devices=1 and num_nodes=1, and give the numbers to "
+                "`gossipjob run`, as --procs-per-worker and --workers.": len(self.parallel_devices) > 1
+                or self.num_nodes > 1,
                 "sync_batchnorm needs the workers in lockstep. Turn it off.": self._layer_sync,
                 "with manual optimization, Gossip cannot tell where a step ends. Use automatic optimization, "
                 "or write the loop with `Gossip`.": not self._module.automatic_optimization,
