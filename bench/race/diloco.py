@@ -14,6 +14,7 @@ from torchft.coordination import LighthouseServer
 from torchft.local_sgd import DiLoCo
 
 from bench.race.methods import Method
+from bench.race.scenarios import WORKERS
 from bench.race.worker import Worker
 
 LIGHTHOUSE_PORT = 7500
@@ -54,8 +55,7 @@ class Diloco(Method):
             take_outer_weights = diloco._restore_parameters
             # All stand still while a newcomer fetches the state, so it fetches only the outer part.
             manager.register_state_dict_fn("own", lambda _: take_outer_weights(), dict)
-            if not worker.attempt:
-                worker.meet("managers")
+            while worker.attempt == 0 and manager.num_participants() < WORKERS:
                 manager.start_quorum()  # connects the group, which no method does on the clock
             worker.start()
             while worker.index > 0 or not worker.time_is_up:  # the others must not leave worker 0 waiting

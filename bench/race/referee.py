@@ -135,13 +135,16 @@ class _Referee:
             if condition():
                 return
             if crashed:
-                raise RaceError(f"worker {crashed[0]} crashed: {self.log(crashed[0]).read_text()[-1500:]}")
+                raise RaceError(f"worker {crashed[0]} crashed: {self.last_words(crashed[0])}")
             if time.monotonic() > self.deadline:
-                raise RaceError(f"hung: {self.log(0).read_text()[-1500:]}")
+                raise RaceError(f"hung: {self.last_words(0)}")
             time.sleep(0.02)
 
     def log(self, index: int) -> Path:
         return self.folder / f"log-{index}"
+
+    def last_words(self, index: int) -> str:
+        return self.log(index).read_text(errors="replace")[-800:]
 
     def work(self, index: int, attempt: int) -> None:
         self.network.hosts[index].enter()

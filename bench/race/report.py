@@ -1,6 +1,7 @@
 """A task's tables and its plot."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,7 @@ def tables(heats: list[Heat], results: Results) -> str:
                 ["Method", *(heat.scenario for heat in heats)], [*shares, ["gossip / best rival", *leads]]
             ),
             _table(["Scenario", "Best rival", "Its settings"], winners),
+            *_overloads(heats, results),
         ]
     )
 
@@ -56,24 +58,35 @@ def plot(heats: list[Heat], results: Results, path: Path) -> None:
         panel.set_title(heat.scenario)
         panel.grid(alpha=0.25)
         for name, standing in heat.standings(results).items():
-            if trace := standing.results[0].get("trace"):
+            if trace := (result := standing.results[0]).get("trace"):
                 style = {"linewidth": 2.2, "zorder": 3} if name == "gossip" else {"linewidth": 1.2}
                 (lines[name],) = panel.plot(*_smooth(np.array(trace)).T, color=COLOURS[name], **style)
+                panel.plot(result["seconds"], result["loss"], "o", color=COLOURS[name], markersize=4)
     for panel in panels[len(heats) :]:
         panel.remove()
     losses = Curve(heats[0].course, results).losses
     span = losses[1] - losses[-1]  # the first steps' steep fall would flatten the rest
     panels[0].set_ylim(losses[-1] - 0.2 * span, losses[1])
     figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(NAMES), frameon=False)
-    figure.supxlabel("seconds")
+    figure.supxlabel("seconds (a dot is the final model, at its validation loss)")
     figure.supylabel(f"{heats[0].course.task}: training loss, smoothed")
     figure.savefig(path, dpi=110)
 
 
+def _overloads(heats: list[Heat], results: Results) -> list[str]:
+    """A warning, if any race had hardly any CPU to spare."""
+    races = {heat.race(method, seed) for heat in heats for method in heat.methods for seed in heat.seeds}
+    busy = {
+        f"{race.method.name} on {race.scenario_name}"
+        for race in races
+        if (results.of(race) or {}).get("machine_cores", 0) > 0.95 * os.cpu_count()
+    }
+    return [f"The machine was overloaded during: {', '.join(sorted(busy))}."] if busy else []
+
+
 def _smooth(trace: np.ndarray, reach: int = 2) -> np.ndarray:
-    """A centred mean, which narrows at the ends."""
-    reaches = (min(reach, row, len(trace) - 1 - row) for row in range(len(trace)))
-    return np.array([trace[row - each : row + each + 1].mean(0) for row, each in enumerate(reaches)])
+    """Each row becomes the mean of those near it, in time as in loss."""
+    return np.array([trace[max(0, row - reach) : row + reach + 1].mean(0) for row in range(len(trace))])
 
 
 def _cell(standing: Standing | None) -> str:

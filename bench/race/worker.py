@@ -47,14 +47,10 @@ class Worker:
 
     def start(self) -> None:
         """Wait until all are ready. The clock starts with the first to go."""
-        self.meet("ready")
-        self._began = self.agree("began", time.monotonic())
-
-    def meet(self, place: str) -> None:
-        """Wait until every index has been here."""
-        (self.folder / f"{place}-{self.index}").touch()
-        while len(list(self.folder.glob(f"{place}-*"))) < len(self.addresses):
+        (self.folder / f"ready-{self.index}").touch()
+        while len(list(self.folder.glob("ready-*"))) < len(self.addresses):
             time.sleep(0.002)
+        self._began = self.agree("began", time.monotonic())
 
     def agree(self, question: str, answer: float) -> float:
         """The answer of whichever worker gave one first."""
