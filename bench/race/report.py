@@ -52,7 +52,7 @@ def plot(heats: list[Heat], results: Results, path: Path) -> None:
     across = min(3, len(heats))
     down = math.ceil(len(heats) / across)
     figure = Figure(figsize=(max(7, 4.2 * across), 3.2 * down + 0.8), layout="constrained")
-    panels = figure.subplots(down, across, sharex=True, sharey=True, squeeze=False).flatten()
+    panels = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
     lines = {}
     for heat, panel in zip(heats, panels, strict=False):
         panel.set_title(heat.scenario)
