@@ -1,5 +1,9 @@
 """Each kind of model and each optimizer, judged by what a job makes of it."""
 
+import os
+import re
+from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import torch
@@ -8,6 +12,7 @@ from torch import distributed, nn, optim
 from torch.nn import functional as F
 
 from gossipjob import Gossip, GossipError
+from gossipjob.io.wire import Wire
 from tests.worker import kinds, scripts
 from tests.worker.job import Job
 from tests.worker.pair import index, run_pair
@@ -121,7 +126,7 @@ def train_cnn(quitter):
             gossip.step()
 
 
-@pytest.mark.parametrize("quitter", [None])
+@pytest.mark.parametrize("quitter", [None, 0, 1])
 def test_batch_norm_statistics_suit_the_final_weights_even_if_a_loop_ends_early(job, quitter):
     run_pair(job, train_cnn, quitter=quitter)
     model, (x, y) = make_cnn(), images(seed=2 * STEPS, size=4096)
@@ -135,6 +140,44 @@ def test_batch_norm_statistics_suit_the_final_weights_even_if_a_loop_ends_early(
     assert_equal(
         {name: final[name] for name in ("ids", "mask")}, dict(make_cnn().named_buffers(recurse=False))
     )
+
+
+def train_adapters(same_base):
+    """Notes the size of each state and each set of weights that it gives to a peer."""
+    send_tensors = Wire.send_tensors
+
+    def noting(wire, tensors):
+        with Path("given").open("a") as file:
+            print(sum(tensor.nbytes for tensor in tensors.values()), file=file)
+        send_tensors(wire, tensors)
+
+    Wire.send_tensors = noting
+    torch.manual_seed(0 if same_base else index())
+    model = kinds.Lora()
+    model.rest_of_the_base = nn.Parameter(torch.randn(BASE), requires_grad=False)
+    model.up.data += index()
+    optimizer = model.optimizer()
+    with Gossip(model, optimizer, steps=40) as gossip:
+        scripts.save(f"base-{gossip.index}", {"rest_of_the_base": model.rest_of_the_base})
+        while not gossip.done:
+            model.loss(kinds.inputs(gossip.job_step, gossip.index)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            gossip.step()
+        with urlopen(f"http://{os.environ['GOSSIP_METRICS']}/metrics") as page:
+            Path(f"metrics-{gossip.index}").write_bytes(page.read())
+
+
+@pytest.mark.parametrize("same_base", [True, False])
+def test_lora_sends_the_adapters_alone_and_the_base_only_to_a_worker_that_lacks_it(job, same_base):
+    run_pair(job, train_adapters, same_base=same_base)
+    at_the_join, at_the_end = map(int, Path("given").read_text().split())
+    assert (at_the_join > 4 * BASE) == (not same_base)
+    assert at_the_end < BASE / 100
+    [mixed] = re.findall(r"^gossip_peer_sent_bytes_total\S* (\S+)", Path("metrics-0").read_text(), re.M)
+    assert 0 < float(mixed) < BASE / 4  # less than a single code of the base
+    for worker in range(2):
+        assert_equal(job.saved(f"base-{worker}")["rest_of_the_base"], job.model()["rest_of_the_base"])
 
 
 def pretrained(dtype):

@@ -12,17 +12,24 @@ _MOST_AVERAGED = 16
 
 
 def average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Integer buffers stay this worker's, and a value that all share stays exactly as it is."""
+    """Workers count equally for what they mix. A value that all share stays exactly as it is.
+
+    A worker that has stopped or is slow goes on mixing, but its buffers, such as BatchNorm's statistics,
+    are those of older weights. So buffers count by recent work, and integer ones are the busiest worker's.
+    """
     types = {name: tensor.dtype for name, tensor in mean.items()}
-    count = 1
+    unmixed, works = worker.replica.unmixed(), [worker.recent_work(worker.mesh.me)]
     for peer in worker.others(Phase.WAITING)[: _MOST_AVERAGED - 1]:
         fetched = worker.fetch(peer, "weights")
         if not fetched or worker.ledger.standing(fetched[1], worker.slack) != Standing.LEVEL:
             continue
         worker.ledger = worker.ledger.merge(fetched[1])
-        count += 1
+        works.append(work := worker.recent_work(peer))
         for name, theirs in fetched[0].items():
             if theirs.is_floating_point():
+                share = work / sum(works) if name in unmixed and any(works) else 1 / len(works)
                 ours = mean[name].to(torch.promote_types(types[name], torch.float32))
-                mean[name] = ours.where(ours == theirs, ours.lerp(theirs.to(ours.dtype), 1 / count))
+                mean[name] = ours.where(ours == theirs, ours.lerp(theirs.to(ours.dtype), share))
+            elif work > max(works[:-1]):
+                mean[name] = theirs
     return {name: tensor.to(types[name]) for name, tensor in mean.items()}

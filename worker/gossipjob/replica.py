@@ -83,14 +83,10 @@ class Replica:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.weights().items() if isinstance(value, Tensor)}
 
-    def frozen(self) -> dict[str, Tensor]:
-        """The parameters that are not mixed, such as the base under LoRA's adapters."""
-        trained = set(self.trained.values())
-        entries = self._model.state_dict(keep_vars=True).items()
-        held = {
-            name: self._masters.get(each, each) for name, each in entries if isinstance(each, nn.Parameter)
-        }
-        return {plain(name): each.detach() for name, each in held.items() if each not in trained}
+    def unmixed(self) -> dict[str, Tensor]:
+        """The buffers, and frozen parameters such as the base under LoRA's adapters."""
+        mixed = {each.data_ptr() for each in self.trained.values()}  # a tied weight has several names
+        return {name: each for name, each in self.tensors().items() if each.data_ptr() not in mixed}
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         entries = self._model.state_dict(keep_vars=True)

@@ -35,6 +35,8 @@ HOLDERS = (Phase.STEPPING, Phase.WAITING)
 
 # How many steps of the job two workers may be apart and still mix.
 _SLACK_STEPS = 32
+# About how far back, in steps of the job, the running statistics of a BatchNorm layer remember.
+_RECENT_STEPS = 16
 
 
 class Worker:
@@ -54,6 +56,7 @@ class Worker:
         self.divergences = 0
         self.opening = ""  # a fingerprint of the first batch, if the script chooses its own
         self._fresh_starts = 0
+        self._earlier = (self.ledger, self.ledger)  # the first is `_RECENT_STEPS` to twice that old
 
         weights = Weights(list(replica.trained.values()))
         rule = PushSum(settings.fanout) if settings.rule == Rule.PUSH_SUM else PairAveraging()
@@ -98,6 +101,11 @@ class Worker:
     def others(self, *phases: Phase) -> list[Member]:
         return [member for member in self.mesh.members(*phases) if member.id != self.mesh.me.id]
 
+    def recent_work(self, member: Member) -> int:
+        """What `member` has done in the job's last few dozen steps."""
+        now, then = self.ledger.counts, self._earlier[0].counts
+        return sum(max(0, now[key] - then.get(key, 0)) for key in now if key.startswith(member.id))
+
     def pause(self) -> None:
         """One turn of a loop that waits for other workers."""
         if self.terminated and self.mesh.me.phase == Phase.JOINING:
@@ -117,6 +125,8 @@ class Worker:
         if level is not None and batches is not None:
             self.ledger = self.ledger.after_step(self.counter, batches, self.settings.processes)
             self.handover.untrained_digest = None
+        if self.ledger.job_step >= self._earlier[1].job_step + _RECENT_STEPS:
+            self._earlier = (self._earlier[1], self.ledger)
         self.mesh.vouched = self.ledger
         self._mix(level or [], stepping=batches is not None and not self.ledger.spent)
         self.replica.copy_masters_to_model()
@@ -151,7 +161,7 @@ class Worker:
         }
 
     def fetch(self, peer: Member, part: Part) -> tuple[dict[str, Any], Ledger] | None:
-        if not (fetched := self.handover.fetch(peer, part)):
+        if not (fetched := self.handover.fetch(peer, part, self.replica.unmixed())):
             return None
         state = fetched[0].state()
         weights = state.get("model", {}) if part == "state" else state

@@ -10,11 +10,14 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from functools import cache
+from hashlib import sha256
 from typing import Any, Literal
+
+from torch import Tensor
 
 from gossipjob.io.mesh import LOST, Mesh
 from gossipjob.io.snapshot import Snapshot
-from gossipjob.io.wire import Wire
+from gossipjob.io.wire import Wire, raw_bytes
 from gossipjob.rules.ledger import Ledger
 from gossipjob.rules.membership import Member
 
@@ -49,13 +52,20 @@ class Handover:
                 self._sending.add(promise)
                 promise.set_result(take_once(part))
 
-    def fetch(self, peer: Member, part: Part) -> tuple[Snapshot, Ledger] | None:
-        """A peer's state or weights, and its ledger. None if it cannot give them now."""
+    def fetch(
+        self, peer: Member, part: Part, unmixed: Mapping[str, Tensor]
+    ) -> tuple[Snapshot, Ledger] | None:
+        """A peer's state or weights, and its ledger. None if it cannot give them now.
+
+        Those of this worker's `unmixed` tensors that the peer has alike, such as a frozen base, are not sent.
+        """
+        held = Snapshot.of({"model": unmixed} if part == "state" else unmixed).tensors
+        digests = {name: _digest(tensor) for name, tensor in held.items()}
         try:
-            with self._mesh.call(peer.address, part, digest=self.untrained_digest) as (wire, _):
+            with self._mesh.call(peer.address, part, digest=self.untrained_digest, held=digests) as (wire, _):
                 while "header" not in (frame := wire.receive()):
                     pass
-                snapshot = Snapshot(frame["header"], wire.receive_tensors())
+                snapshot = Snapshot(frame["header"], held | wire.receive_tensors())
                 return snapshot, Ledger.from_json(wire.receive())
         except LOST as error:
             log.debug("worker %d did not give its %s: %s", peer.index, part, error)
@@ -76,8 +86,9 @@ class Handover:
                     return  # this worker is busy between two steps, perhaps for minutes
                 wire.send({})
             if snapshot := promise.result():
+                wanted = _not_held(snapshot.tensors, hello.get("held", {}), wire)
                 wire.send({"header": snapshot.header})
-                wire.send_tensors(snapshot.tensors)
+                wire.send_tensors(wanted)
                 # The ledger as it is now, or on a slow link the receiver would be behind again, for ever.
                 if (ledger := self._mesh.vouched) and ledger.lineage == snapshot.header["ledger"]["lineage"]:
                     wire.send(ledger.to_json())
@@ -85,3 +96,16 @@ class Handover:
             if not promise.cancel():
                 promise.add_done_callback(self._sending.discard)
             self._places.release()
+
+
+def _not_held(tensors: Mapping[str, Tensor], digests: Mapping[str, str], wire: Wire) -> dict[str, Tensor]:
+    wanted = dict(tensors)
+    for name in tensors.keys() & digests:
+        wire.send({})  # a sign of life, as a large model takes longer to hash than the timeout
+        if _digest(tensors[name]) == digests[name]:
+            del wanted[name]
+    return wanted
+
+
+def _digest(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {sha256(raw_bytes(tensor)).hexdigest()}"
