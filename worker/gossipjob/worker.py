@@ -142,6 +142,8 @@ class Worker:
             return None
         if part == "nothing":
             return Snapshot.of({}, **self.header())
+        if part == "buffers":
+            return Snapshot.of(self.replica.unmixed(), **self.header())
         return Snapshot.of(
             self.replica.state_dict() if part == "state" else self.replica.tensors(), **self.header()
         )

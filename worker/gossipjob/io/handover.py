@@ -23,7 +23,7 @@ from gossipjob.rules.membership import Member
 
 log = logging.getLogger("gossipjob")
 
-Part = Literal["state", "weights", "nothing"]
+Part = Literal["state", "weights", "buffers", "nothing"]  # "buffers" has frozen parameters too
 
 _MOST_RECEIVERS = 3
 
@@ -35,7 +35,7 @@ class Handover:
         self._requests: queue.SimpleQueue[tuple[Part, Future[Snapshot | None]]] = queue.SimpleQueue()
         self._places = threading.Semaphore(_MOST_RECEIVERS)
         self._sending: set[Future[Snapshot | None]] = set()
-        mesh.services["state"] = mesh.services["weights"] = self._serve
+        mesh.services["state"] = mesh.services["weights"] = mesh.services["buffers"] = self._serve
 
     @property
     def busy(self) -> bool:
