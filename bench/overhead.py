@@ -11,6 +11,7 @@ import torch
 
 import gossipjob
 from gossipjob.examples import gpt
+from gossipjob.rules.arithmetic import Arithmetic
 from gossipjob.rules.channel import Channel, Message
 from gossipjob.rules.mixer import Mixer
 from gossipjob.rules.mixing import PairAveraging
@@ -20,7 +21,7 @@ from gossipjob.rules.weights import Weights
 def mixing(millions, tensors, rounds):
     """CPU milliseconds a worker, a step and a million weights, to code, decode and mix at 2 bits."""
     replicas = [[torch.randn(millions * 10**6 // tensors) for _ in range(tensors)] for _ in range(2)]
-    mixers = [Mixer(Weights(replica), PairAveraging(), 2) for replica in replicas]
+    mixers = [Mixer(Arithmetic(Weights(replica)), PairAveraging(), 2) for replica in replicas]
     channels = [Channel(bytes_per_second=1e15) for _ in mixers]
     times = []
     for now in range(rounds + 4):

@@ -9,6 +9,7 @@ from collections import Counter
 import torch
 
 from gossipjob.contract import Phase
+from gossipjob.rules.arithmetic import Arithmetic
 from gossipjob.rules.channel import Channel, Message
 from gossipjob.rules.ledger import Ledger, Standing
 from gossipjob.rules.membership import Member, Membership
@@ -34,7 +35,7 @@ class Node:
         self.period, self.side, self.frozen_until = 1, 0, 0
         self.held, self.delay = None, 0
         self.x = torch.randn(values) if values else None
-        self.mixer = Mixer(Weights([self.x]), PairAveraging(), 2) if values else None
+        self.mixer = Mixer(Arithmetic(Weights([self.x])), PairAveraging(), 2) if values else None
         self.channels = {}
         self.sent_bytes = 0
 

@@ -4,15 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gossipjob.contract import BIT_WIDTHS
-from gossipjob.rules.codec import BLOCK, Code
+from gossipjob.rules.codec import BLOCK, Code, decode, encode
 from gossipjob.rules.weights import Weights
-
-ALL = slice(None)
 
 
 def coded(values, bits):
     code = Code.empty(len(values), bits, values.device)
-    code.encode(ALL, values.clone())
+    torch._foreach_copy_(code.rows(), encode(values.clone(), bits))
     return code
 
 
@@ -22,7 +20,7 @@ def test_codes_are_packed_and_near_the_best_error_for_their_width(bits, error):
     code = coded(values, bits)
     assert code.data.dtype == torch.uint8
     assert 8 * len(code.data) / values.numel() == bits + 64 / BLOCK
-    assert (code.decode(ALL) - values).norm() / values.norm() < error
+    assert (decode(code.rows()) - values).norm() / values.norm() < error
 
 
 @given(
@@ -32,13 +30,13 @@ def test_a_code_misses_less_than_the_block_however_heavy_its_tails(bits, seed, p
     torch.manual_seed(seed)
     values = torch.randn(4, BLOCK) ** power * 10.0**exponent * (torch.rand(4, BLOCK) < density)
     values[:, 0] += 10.0**exponent
-    missed = coded(values, bits).decode(ALL) - values
+    missed = decode(coded(values, bits).rows()) - values
     assert (missed.double().norm(dim=1) < values.double().norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("bits", BIT_WIDTHS)
 def test_zeros_stay_zeros(bits):
-    assert not coded(torch.zeros(2, BLOCK), bits).decode(ALL).any()
+    assert not decode(coded(torch.zeros(2, BLOCK), bits).rows()).any()
 
 
 @pytest.mark.parametrize("bits", BIT_WIDTHS)
@@ -58,7 +56,7 @@ def test_a_span_of_weights_is_that_span_of_their_concatenation(sizes, data):
     stop = data.draw(st.integers(start + 1, weights.blocks))
     span = slice(start * BLOCK, stop * BLOCK)
 
-    read = weights.read(slice(start, stop))
+    read = weights.read(slice(start, stop)).clone()
     assert torch.equal(read.flatten()[: len(before[span])], before[span])
     weights.add(slice(start, stop), read, 1.0)
     before[span] *= 2
@@ -74,3 +72,17 @@ def test_weights_follow_channels_last_half_and_moved_parameters():
     weights.add(slice(0, 1), weights.read(slice(0, 1)), 1.0)
     assert (conv == 4).all()
     assert (half == 2).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_corrections_too_small_for_half_weights_still_add_up(dtype):
+    x = torch.full([40 * BLOCK], 1.5, dtype=dtype)
+    weights, generator_state = Weights([x]), torch.get_rng_state()
+    for _ in range(20):
+        weights.add(slice(0, 40), torch.ones(40, BLOCK), torch.finfo(dtype).eps / 10)
+    assert (x.double().mean() - 1.5) / torch.finfo(dtype).eps == pytest.approx(2, rel=0.05)
+    assert torch.equal(torch.get_rng_state(), generator_state)
+
+    before = x.clone()
+    weights.add(slice(0, 40), torch.zeros(40, BLOCK), 1.0)
+    assert torch.equal(x, before)

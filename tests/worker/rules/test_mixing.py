@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gossipjob.contract import BIT_WIDTHS
+from gossipjob.rules.arithmetic import Arithmetic
 from gossipjob.rules.channel import Channel, Message, OutOfStepError
 from gossipjob.rules.codec import BLOCK, code_bytes
 from gossipjob.rules.mixer import Mixer
@@ -24,8 +25,9 @@ class Network:
         torch.manual_seed(seed)
         self.random, self.delay, self.now = random.Random(seed), delay, 0.0
         self.x = [torch.randn(values) for _ in range(size)]
+        self.arithmetics = [Arithmetic(Weights([x])) for x in self.x]
         self.mixers = [
-            Mixer(Weights([x]), RULES[rule](), width) for x, width in zip(self.x, bits, strict=False)
+            Mixer(each, RULES[rule](), width) for each, width in zip(self.arithmetics, bits, strict=False)
         ]
         ids = [str(i) for i in range(size)]
         ends = {
@@ -57,6 +59,9 @@ class Network:
     def numerator(self):
         return sum(x.double() * mixer.rule.weight for x, mixer in zip(self.x, self.mixers, strict=True))
 
+    def references(self):
+        return {key: each for arithmetic in self.arithmetics for key, each in arithmetic._references.items()}
+
     def spread(self):
         return torch.stack(self.x).std(0).mean().item()
 
@@ -78,9 +83,10 @@ def test_sums_and_weight_are_kept_under_any_order_delay_and_width(network, steps
     network.drain()
     torch.testing.assert_close(network.numerator(), before, atol=1e-4, rtol=0)
     assert sum(mixer.rule.weight for mixer in network.mixers) == pytest.approx(len(network.x), abs=1e-12)
+    references = network.references()
     for channel, far in network.far_end.items():
         assert channel.number == far.number
-        assert not channel.number or torch.equal(channel._reference, far._reference)
+        assert not channel.number or torch.equal(references[channel.key][0], references[far.key][0])
 
 
 @given(networks)
@@ -124,7 +130,9 @@ def test_a_push_sum_worker_that_only_answers_does_not_soak_up_the_weight():
     assert sum(mixer.rule.weight for mixer in network.mixers[1:]) > 1
 
 
-@pytest.mark.parametrize(("room", "bits", "parts"), [(9, 2, 1), (2, 1, 1), (0.8, 1, 1), (0.3, 1, 3)])
+@pytest.mark.parametrize(
+    ("room", "bits", "parts"), [(9, 2, 1), (2.1, 2, 1), (1.8, 1, 1), (0.8, 1, 2), (0.3, 1, 4)]
+)
 def test_bits_follow_the_link_and_below_one_a_part_is_sent(room, bits, parts):
     blocks = 3000
     network = Network(2, "pair", [2, 2], 0, 0, blocks * BLOCK, bytes_per_step=room * code_bytes(blocks, 1))
@@ -135,6 +143,24 @@ def test_bits_follow_the_link_and_below_one_a_part_is_sent(room, bits, parts):
     assert (last.bits, last.stop - last.start) == (bits, blocks // parts)
     assert network.spread() < spread / 10
     torch.testing.assert_close(network.numerator(), before, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("delay", [0.5, 2, 5, 12])
+@pytest.mark.parametrize("bits", [1, 8])
+def test_late_corrections_do_not_overshoot_in_a_larger_job(delay, bits):
+    network = Network(12, "pair", [bits] * 12, delay, seed=0)
+    spread = network.spread()
+    network.run(round(40 + 25 * delay))
+    assert network.spread() < spread / 10
+
+
+def test_a_closed_edge_gives_up_its_reference_before_another_gets_one():
+    network = Network(4, "pair", [2] * 4, delay=0, seed=0)
+    network.run(5)
+    old, *others = network.channels[0]
+    old.closed = True
+    network.mixers[0].step([*others, new := Channel()], now=9, pace=1)
+    assert network.arithmetics[0]._references.keys() == {channel.key for channel in [*others, new]}
 
 
 def test_ends_that_are_out_of_step_never_mix():

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from gossipjob.contract import BIT_WIDTHS, Phase
-from gossipjob.io.download import Download
+from gossipjob.io.download import Download, upload
 from gossipjob.io.pipe import Pipe
 from gossipjob.io.wire import MALFORMED, Wire
 from gossipjob.rules.channel import Channel, Message, Terms
@@ -57,7 +57,6 @@ class Edge:
         self.channel = Channel()
         self.ledger: Ledger | None = None  # the peer's latest
         self.traffic = Traffic()
-        self.closed = False
         self.failure: str | None = None  # why, unless one end closed it on purpose
         self._wire = wire
         self._home = home
@@ -67,6 +66,10 @@ class Edge:
         self._told: Mapping[str, Member] = {}
         self._clock_gap: float | None = None  # the peer's clock in its last frame, less ours on arrival
         self._rates: deque[float] = deque(maxlen=5)
+
+    @property
+    def closed(self) -> bool:
+        return self.channel.closed
 
     def run(self) -> None:
         """Serve the edge until it closes."""
@@ -83,7 +86,7 @@ class Edge:
         del self._pipe  # its threads and sockets, now and not when the collector gets to it
 
     def send(self, message: Message) -> None:
-        self._outbox.put((message.terms, Download(message.code.data) if message.code else None))
+        self._outbox.put((message.terms, Download(message.code.data, aside=True) if message.code else None))
 
     def nudge(self) -> None:
         """Send the news now."""
@@ -91,7 +94,7 @@ class Edge:
 
     def close(self, failure: str | None = None) -> None:
         if not self.closed:
-            self.closed, self.failure = True, failure
+            self.channel.closed, self.failure = True, failure
             self.nudge()
 
     def sever(self) -> None:
@@ -167,7 +170,8 @@ class Edge:
 
     def _receive_codes(self) -> None:
         """Apart from `_read`, so that news does not wait behind a long code on a slow link."""
-        on_gpu = self._home.weights.device.type == "cuda"
+        device = self._home.weights.device
+        on_gpu = device.type == "cuda"
         while message := self._announced.get():
             if (terms := message.terms).bits:
                 code = Code.empty(terms.stop - terms.start, terms.bits, torch.device("cpu"), pinned=on_gpu)
@@ -178,7 +182,7 @@ class Edge:
                 if not code.is_finite():
                     self.close("non-finite")
                     return
-                message.code = code
+                message.code = Code(upload(code.data, device), code.bits)
             self.traffic.exchanged_at = time.monotonic()
             message.arrived = True
 

@@ -8,18 +8,20 @@ Both ends then move their shared reference alike, so what a code missed goes out
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import count
 
 import torch
-from torch import Tensor
 
 from gossipjob.contract import BIT_WIDTHS
-from gossipjob.rules.codec import BLOCK, Code, code_bytes
-from gossipjob.rules.weights import Weights
+from gossipjob.rules.arithmetic import Arithmetic
+from gossipjob.rules.codec import Code, code_bytes
 
-# A reference starts at zero, so one sweep of fine codes, which mixes nothing, brings it near the weights.
+# A reference starts at zero, so one sweep of fine codes first brings it near the weights.
 _PRIMING_BITS = 8
 # Below this many blocks a message's time is the link's delay, and a shorter one would gain nothing.
 _LEAST_BLOCKS = 64
+# How much of the time codes may keep a link busy. On a full one they queue, and arrive late.
+_BUSY_SHARE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,56 +54,46 @@ class Channel:
     lateness: int = 0  # steps between the last exchange's reading of the weights and its correction
     number: int = 0
     primed: bool = False
+    closed: bool = False
+    key: int = field(default_factory=count().__next__)  # names its reference
     _start: int = 0
     _reach: int = _LEAST_BLOCKS
-    _reference: Tensor | None = None
-
-    def reference(self, weights: Weights) -> Tensor:
-        if self._reference is None:
-            self._reference = torch.zeros(weights.blocks, BLOCK, device=weights.device, dtype=torch.float32)
-        return self._reference
 
     def compose(
-        self, weights: Weights, share: float | None, *, most_bits: int, pace: float, divisible: bool
+        self, arithmetic: Arithmetic, share: float | None, *, most_bits: int, pace: float, divisible: bool
     ) -> Message:
         """This end's half of the next exchange. With no `share` it is a bare acknowledgement.
 
-        Lateness hurts more than coarseness, so more than one bit is sent only if that takes under half a
-        step, and the vector goes in parts if one bit takes well over a step.
+        Lateness hurts more than coarseness, so a code is as fine as the link carries in a step with some to
+        spare, and the vector goes in parts if one bit takes longer.
         """
-        start, stop = self._start, min(self._start + self._reach, weights.blocks)
-        room = (self.bytes_per_second or 0) * pace  # what the link carries in a step
-        fitting = [
-            bits for bits in BIT_WIDTHS if code_bytes(weights.blocks - _LEAST_BLOCKS, bits) <= room / 2
-        ]
+        blocks = arithmetic.weights.blocks
+        start, stop = self._start, min(self._start + self._reach, blocks)
+        room = (self.bytes_per_second or 0) * pace * _BUSY_SHARE
+        fitting = [bits for bits in BIT_WIDTHS if code_bytes(blocks - _LEAST_BLOCKS, bits) <= room]
         bits = min(max(fitting, default=1), most_bits) if self.primed else _PRIMING_BITS
 
-        if not (self.primed or stop == weights.blocks):
+        if self.primed or stop == blocks:  # in equal parts, so that no step is spent on a sliver
+            parts = code_bytes(blocks, 1) / max(room, code_bytes(_LEAST_BLOCKS, 1)) if divisible else 1
+            reach = math.ceil(blocks / math.ceil(parts))
+        else:  # no longer than an ordinary code, which bounds the memory in flight
+            room = min(room, code_bytes(blocks, most_bits))
             reach = max(_LEAST_BLOCKS, int(room / code_bytes(1, _PRIMING_BITS)))
-        else:  # in equal parts, so that no step is spent on a sliver
-            parts = (
-                code_bytes(weights.blocks, 1) / max(room, code_bytes(_LEAST_BLOCKS, 1)) if divisible else 1
-            )
-            reach = math.ceil(weights.blocks / max(1, round(parts)))
 
-        code = None
-        if share is not None:
-            code = Code.empty(stop - start, bits, weights.device)
-            for blocks, rows in weights.buckets(start, stop):
-                code.encode(rows, weights.read(blocks).sub_(self.reference(weights)[blocks]))
+        code = None if share is None else arithmetic.encode(self.key, start, stop, bits)
         terms = Terms(
             number=self.number,
             start=start,
             stop=stop,
             bits=bits if code else 0,
-            share=share if share and self.primed else 0.0,
+            share=share if share and (self.primed or divisible) else 0.0,
             reach=reach,
             pace=pace,
         )
         self.own = Message(terms, code)
         return self.own
 
-    def advance(self, weights: Weights) -> tuple[Message, Message]:
+    def advance(self, blocks: int) -> tuple[Message, Message]:
         """End the exchange in flight, and return its two halves: this end's, then the peer's."""
         assert self.own is not None
         own, peer, self.own = self.own, self.inbox.popleft(), None
@@ -110,11 +102,11 @@ class Channel:
             raise OutOfStepError
         if not peer.code and (theirs.share or not own.code):
             raise OutOfStepError
-        if peer.code:  # on the training thread, so that the copy is on the stream that decodes it
-            peer.code = Code(peer.code.data.to(weights.device, non_blocking=True), peer.code.bits)
+        if peer.code and peer.code.data.is_cuda:  # it came on a side stream, which would reuse its memory
+            peer.code.data.record_stream(torch.cuda.current_stream(peer.code.data.device))
         self.number += 1
-        self.primed |= ours.stop == weights.blocks
-        self._start = ours.stop % weights.blocks
+        self.primed |= ours.stop == blocks
+        self._start = ours.stop % blocks
         self._reach = min(ours.reach, theirs.reach)
         return own, peer
 

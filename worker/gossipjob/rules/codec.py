@@ -2,11 +2,12 @@
 
 Each block's largest value, its peak, also goes whole. Coarse levels clip it at both ends of an edge
 alike, so without that the very weights on which two workers differ most would hardly mix.
+
+`encode` and `decode` run as they stand on a CPU, and `torch.compile` fuses the same lines for a GPU.
 """
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ def code_bytes(blocks: int, bits: int) -> int:
     return blocks * (8 + BLOCK * bits // 8)
 
 
+class Rows(NamedTuple):
+    """Coded blocks, one a row."""
+
+    scales: Tensor
+    peaks: Tensor
+    levels: Tensor  # packed in bytes, so their width tells the bits
+
+
 @dataclass(frozen=True)
 class Code:
     """Coded blocks in one run of bytes, as they travel: every scale, every peak, every packed level."""
@@ -35,53 +44,56 @@ class Code:
         size = code_bytes(blocks, bits)
         return cls(torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned), bits)
 
+    @property
+    def blocks(self) -> int:
+        return self.data.numel() // code_bytes(1, self.bits)
+
+    def rows(self, span: slice = slice(None)) -> Rows:
+        """A view of some of the blocks."""
+        blocks = self.blocks
+        parts = self.data.tensor_split([4 * blocks, 8 * blocks])
+        scales, peaks, levels = (part.view(blocks, -1)[span] for part in parts)
+        return Rows(scales.view(torch.float32), peaks.view(torch.int32), levels)
+
     def is_finite(self) -> bool:
         """Whether every value is. Syncs a GPU."""
-        scales, peaks, _ = self._parts(slice(None))
+        scales, peaks, _ = self.rows()
         return bool((scales * 2**self.bits + peaks.view(torch.float32).abs()).max().isfinite())
 
-    def encode(self, rows: slice, values: Tensor) -> None:
-        """Code `values`, a block a row, which this overwrites.
 
-        What the code misses of a block is always smaller than the block, so sending the remainder
-        again and again delivers all of it.
-        """
-        scales, peaks, packed = self._parts(rows)
-        half, sizes = 2 ** (self.bits - 1), values.abs()
-        total = sizes.sum(1, keepdim=True)
-        # With its place in each size's lowest bits, `amax` finds both, several times faster than `argmax`.
-        keys = sizes.view(torch.int32).bitwise_and_(~_PLACE).bitwise_or_(_steps(BLOCK, 1, values.device))
-        places = keys.amax(1, keepdim=True) & _PLACE
-        largest = values.gather(1, places.long())
-        peaks.copy_(largest.view(torch.int32) & ~_PLACE | places)
-        if self.bits in _GAP:
-            scales.copy_((total - largest.abs()) * (_GAP[self.bits] / (BLOCK - 1)))
-        else:
-            scales.copy_(largest.abs() / half)
+def encode(values: Tensor, bits: int) -> Rows:
+    """Code `values`, a block a row, which this overwrites.
 
-        values.div_(scales.clamp_min(torch.finfo(torch.float32).tiny)).add_(half).clamp_(0, 2 * half - 1)
-        # By way of int32, because torch's direct cast from float to bytes is not vectorised.
-        merged, *lanes = values.int().view(len(values), 8 // self.bits, -1).unbind(1)
-        for number, lane in enumerate(lanes, start=1):
-            merged = merged.add(lane, alpha=1 << number * self.bits)
-        packed.copy_(merged)
+    What the code misses of a block is always smaller than the block, so sending the remainder again and
+    again delivers all of it.
+    """
+    half, sizes = 2 ** (bits - 1), values.abs()
+    total = sizes.sum(1, keepdim=True)
+    # With its place in each size's lowest bits, `amax` finds both, several times faster than `argmax`.
+    keys = sizes.view(torch.int32).bitwise_and_(~_PLACE).bitwise_or_(_steps(BLOCK, 1, values))
+    places = keys.amax(1, keepdim=True) & _PLACE
+    largest = values.gather(1, places.long())
+    scales = (total - largest.abs()) * (_GAP[bits] / (BLOCK - 1)) if bits in _GAP else largest.abs() / half
+    # Eight bits shorter, so that a level times its scale is exact.
+    scales = (scales.view(torch.int32) & -256).view(torch.float32)
 
-    def decode(self, rows: slice) -> Tensor:
-        """The values, a block a row. Each is rounded once, so every device gets the same bits."""
-        scales, peaks, packed = self._parts(rows)
-        shifts = _steps(8, self.bits, packed.device).unsqueeze(1)
-        levels = (packed.int().unsqueeze(1) >> shifts).bitwise_and_(2**self.bits - 1).view(-1, BLOCK)
-        values = levels.float().sub_((2**self.bits - 1) / 2).mul_(scales)
-        return values.scatter_(1, (peaks & _PLACE).long(), (peaks & ~_PLACE).view(torch.float32))
-
-    def _parts(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        blocks = len(self.data) // code_bytes(1, self.bits)
-        scales, peaks, packed = (
-            part.view(blocks, -1)[rows] for part in self.data.tensor_split([4 * blocks, 8 * blocks])
-        )
-        return scales.view(torch.float32), peaks.view(torch.int32), packed
+    values.div_(scales.clamp_min(torch.finfo(torch.float32).tiny)).add_(half).clamp_(0, 2 * half - 1)
+    # By way of int32, because torch's direct cast from float to bytes is not vectorised.
+    merged, *lanes = values.int().view(-1, 8 // bits, BLOCK * bits // 8).unbind(1)
+    for number, lane in enumerate(lanes, start=1):
+        merged = merged.add(lane, alpha=1 << number * bits)
+    return Rows(scales, largest.view(torch.int32) & ~_PLACE | places, merged.byte())
 
 
-@cache
-def _steps(stop: int, step: int, device: torch.device) -> Tensor:
-    return torch.arange(0, stop, step, dtype=torch.int32, device=device)
+def decode(rows: Rows) -> Tensor:
+    """The values, a block a row. Nothing is rounded, so every device and compiler gets the same bits."""
+    scales, peaks, packed = rows
+    bits = int(packed.size(1)) * 8 // BLOCK
+    shifts = _steps(8, bits, packed).unsqueeze(1)
+    levels = (packed.int().unsqueeze(1) >> shifts).bitwise_and_(2**bits - 1).view(-1, BLOCK)
+    values = levels.float().sub_((2**bits - 1) / 2).mul_(scales)
+    return values.scatter_(1, (peaks & _PLACE).long(), (peaks & ~_PLACE).view(torch.float32))
+
+
+def _steps(stop: int, step: int, beside: Tensor) -> Tensor:
+    return torch.arange(0, stop, step, dtype=torch.int32, device=beside.device)

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from gossipjob.rules.arithmetic import Arithmetic
 from gossipjob.rules.channel import Channel, Message
-from gossipjob.rules.mixing import MixingRule, estimates
-from gossipjob.rules.weights import Weights
+from gossipjob.rules.mixing import MixingRule
 
 _MEASURE_EVERY = 32  # steps between measurements of the consensus distance
 
 
 class Mixer:
-    def __init__(self, weights: Weights, rule: MixingRule, most_bits: int) -> None:
+    def __init__(self, arithmetic: Arithmetic, rule: MixingRule, most_bits: int) -> None:
         self.rule = rule
         self.distance: Tensor | None = None  # to a peer's weights, relative to the norm of these
-        self._weights = weights
+        self._arithmetic = arithmetic
+        self._channels: set[Channel] = set()  # those that may have a reference
         self._most_bits = most_bits
         self._step = 0
         self._measured_at = -_MEASURE_EVERY
@@ -26,7 +26,12 @@ class Mixer:
         self, channels: Sequence[Channel], *, now: float, pace: float, stepping: bool = True
     ) -> list[tuple[Channel, Message]]:
         """Mix what has arrived, and return the messages to send. A worker not `stepping` only answers."""
-        self._weights.refresh()
+        self._arithmetic.weights.refresh()
+        for channel in [channel for channel in self._channels if channel.closed]:
+            self._arithmetic.forget(channel.key)  # before another takes its place, to bound memory
+            self._channels.remove(channel)
+        channels = [channel for channel in channels if not channel.closed]
+        self._channels.update(channels)
         self._step += 1
         allowance = self.rule.codes_a_step
         self._credit = min(max(self._credit, -2 * allowance), allowance) + allowance
@@ -42,13 +47,13 @@ class Mixer:
                 stepping=stepping,
             )
             message = channel.compose(
-                self._weights,
+                self._arithmetic,
                 share,
                 most_bits=self._most_bits,
                 pace=pace / allowance,
                 divisible=self.rule.divisible,
             )
-            self.rule.depart(self._weights, channel, message)
+            self.rule.depart(self._arithmetic, channel, message)
             self._credit -= message.terms.share > 0
             channel.sent_at_step = self._step
             outbox.append((channel, message))
@@ -68,17 +73,9 @@ class Mixer:
     def _settle(self, channel: Channel) -> None:
         if not (channel.own and channel.inbox and channel.inbox[0].arrived):
             return
-        own, peer = channel.advance(self._weights)
+        own, peer = channel.advance(self._arithmetic.weights.blocks)
         channel.lateness = self._step - channel.sent_at_step
-        if peer.terms.share and self._step >= self._measured_at + _MEASURE_EVERY:
-            self._measure(channel, peer)
-        self.rule.settle(self._weights, channel, own, peer)
-
-    def _measure(self, channel: Channel, peer: Message) -> None:
-        gaps, norms = [], []
-        for blocks, theirs in estimates(self._weights, channel, peer):
-            ours = self._weights.read(blocks)
-            gaps.append(theirs.sub_(ours).norm())
-            norms.append(ours.norm())
-        self.distance = torch.stack(gaps).norm() / torch.stack(norms).norm()
-        self._measured_at = self._step
+        if peer.code and peer.terms.share and self._step >= self._measured_at + _MEASURE_EVERY:
+            self.distance = self._arithmetic.distance(channel.key, peer.terms.start, peer.code)
+            self._measured_at = self._step
+        self.rule.settle(self._arithmetic, channel, own, peer)

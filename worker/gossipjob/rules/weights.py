@@ -5,7 +5,8 @@ Parameters keep their own storage: views into one flat buffer would break cuDNN'
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from gossipjob.rules.codec import BLOCK
 
 # Blocks a bucket: on a CPU few enough to stay in cache, on a GPU enough to hide kernel launches.
 _CPU_BUCKET = 1024
-_GPU_BUCKET = 65536
+_GPU_BUCKET = 32768
 
 
 class Weights:
@@ -23,40 +24,61 @@ class Weights:
         self._starts = [0, *accumulate(tensor.numel() for tensor in self._tensors)]
         self.device = self._tensors[0].device
         self.blocks = -(-self._starts[-1] // BLOCK)
-        self._padding = torch.zeros(-self._starts[-1] % BLOCK, device=self.device)
+        self.bucket = min(_CPU_BUCKET if self.device.type == "cpu" else _GPU_BUCKET, self.blocks)
+        self._padding = torch.zeros(-self._starts[-1] % BLOCK, dtype=torch.float32, device=self.device)
+        self._buffer = torch.empty(self.bucket, BLOCK, dtype=torch.float32, device=self.device)
+        self._coarse = any(tensor.element_size() < 4 for tensor in self._tensors)
+        self._dice = torch.Generator(self.device)  # of its own, to leave the script's random numbers alone
         self._pointers: list[int] = []
-        self._flat: list[Tensor] = []
+        # With thousands of parameters, making views would cost more than the arithmetic.
+        self._pieces = lru_cache(maxsize=self.blocks // self.bucket + 16)(self._cut)
         self.refresh()
 
     def refresh(self) -> None:
         """Follow parameters that have moved to new storage, as an RNN's do when cuDNN flattens them."""
-        pointers = [tensor.data_ptr() for tensor in self._tensors]
+        pointers = list(map(Tensor.data_ptr, self._tensors))
         if pointers != self._pointers:
             self._pointers = pointers
-            # In storage order, which makes channels-last weights flat too.
-            self._flat = [tensor.data.as_strided([tensor.numel()], [1]) for tensor in self._tensors]
+            self._pieces.cache_clear()
 
     def buckets(self, start: int, stop: int) -> Iterator[tuple[slice, slice]]:
-        """Cut a span of blocks into buckets, each as its place in the vector and its place in the span."""
-        size = _CPU_BUCKET if self.device.type == "cpu" else _GPU_BUCKET
-        for first in range(start, stop, size):
-            last = min(first + size, stop)
+        """Cut a span of blocks at the buckets' borders: each piece's place in the vector, and in the span."""
+        borders = range(start - start % self.bucket + self.bucket, stop, self.bucket)
+        for first, last in pairwise([start, *borders, stop]):
             yield slice(first, last), slice(first - start, last - start)
 
     def read(self, blocks: slice) -> Tensor:
-        """A copy in fp32, a block a row."""
-        padding = [self._padding] if blocks.stop == self.blocks else []
-        return torch.cat(self._views(blocks) + padding).float().view(-1, BLOCK)
+        """A bucket's values in fp32, a block a row, in a buffer that the next call overwrites."""
+        views, _ = self._pieces(blocks.start, blocks.stop)
+        values = self._buffer[: blocks.stop - blocks.start]
+        torch.cat([*views, self._padding] if blocks.stop == self.blocks else views, out=values.view(-1))
+        return values
 
     def add(self, blocks: slice, change: Tensor, factor: float) -> None:
-        views = self._views(blocks)
-        sizes = [view.numel() for view in views]
-        torch._foreach_add_(views, change.view(-1)[: sum(sizes)].split_with_sizes(sizes), alpha=factor)
+        views, changes = self._pieces(blocks.start, blocks.stop)
+        self._buffer[: len(change)].copy_(change)
+        if not self._coarse:
+            torch._foreach_add_(views, changes, alpha=factor)
+            return
+        for view, piece in zip(views, changes, strict=True):
+            exact = piece.mul_(factor).add(view)
+            view.copy_(exact if view.element_size() >= 4 else self._rounded(exact, view.dtype))
 
-    def _views(self, blocks: slice) -> list[Tensor]:
-        start, stop = blocks.start * BLOCK, min(blocks.stop * BLOCK, self._starts[-1])
+    def _rounded(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Up or down by chance, and right on average. To the nearest, small corrections would all be lost."""
+        limits = torch.finfo(dtype)
+        power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+        spacing = power_of_two.clamp_min_(limits.tiny).mul_(limits.eps)
+        steps = values / spacing
+        below, chance = steps.floor(), torch.empty_like(steps).uniform_(generator=self._dice)
+        return (below + (chance < steps - below)) * spacing
+
+    def _cut(self, first_block: int, last_block: int) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters' parts in these blocks, and the buffer's parts that match them."""
+        start, stop = first_block * BLOCK, min(last_block * BLOCK, self._starts[-1])
         first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1) - 1
-        views = self._flat[first : last + 1]
+        # In storage order, which makes channels-last weights flat too.
+        views = [tensor.data.as_strided([tensor.numel()], [1]) for tensor in self._tensors[first : last + 1]]
         views[-1] = views[-1][: stop - self._starts[last]]
         views[0] = views[0][start - self._starts[first] :]
-        return views
+        return views, list(self._buffer.view(-1)[: stop - start].split([len(view) for view in views]))

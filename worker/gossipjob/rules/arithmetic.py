@@ -1,0 +1,113 @@
+"""All the tensor work of mixing: the weights against each edge's reference, a bucket at a time.
+
+A reference is a vector that both ends of an edge hold, to the last bit, near their weights. Codes are of
+the weights' distance from it, which is small. It starts at zero.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gossipjob.contract import MAX_PEERS
+from gossipjob.rules.codec import BLOCK, Code, Rows, decode, encode
+from gossipjob.rules.fusion import Fused
+from gossipjob.rules.weights import Weights
+
+# Compiling takes seconds, which a model of fewer blocks would not win back.
+_LEAST_FUSED = 2**15
+# The share of a GPU's memory that references leave free, for the script's later peaks.
+_HEADROOM = 0.1
+
+
+class Arithmetic:
+    """An `edge` is any number that stands for one. Codes are on the weights' device."""
+
+    def __init__(self, weights: Weights, *, fused: bool | None = None, hosted: bool | None = None) -> None:
+        """By default a large model on a GPU is `fused`, and references are `hosted` if it lacks room."""
+        self.weights = weights
+        self._hosted = hosted
+        self._references: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by edge, then by bucket
+        if fused is None:
+            fused = weights.device.type == "cuda" and weights.blocks >= _LEAST_FUSED
+        self._code, self._meet = (Fused(_code), Fused(_meet)) if fused else (_code, _meet)
+        # Once glibc has seen a large block freed, it stops handing each bucket's pages back to the kernel.
+        torch.empty(2**24, dtype=torch.uint8, device="cpu")
+
+    def encode(self, edge: int, start: int, stop: int, bits: int) -> Code:
+        """The code of `weights - reference` in a span of blocks."""
+        code = Code.empty(stop - start, bits, self.weights.device)
+        for blocks, rows, reference in self._walk(edge, start, stop):
+            torch._foreach_copy_(code.rows(rows), self._code(self.weights.read(blocks), reference, bits))
+        return code
+
+    def average(self, edge: int, start: int, own: Code, peer: Code, factor: float) -> None:
+        """Add `factor * (peer - own)` to the weights, and the mean of the two codes to the reference."""
+        for blocks, rows, reference in self._walk(edge, start, start + own.blocks, changing=True):
+            gap = self._meet(reference, own.rows(rows), peer.rows(rows))
+            if factor:
+                self.weights.add(blocks, gap, factor)
+
+    def pull(self, edge: int, start: int, code: Code, factor: float) -> None:
+        """Move the weights that share of the way to those of the code's sender."""
+        for blocks, _, gap in self._gaps(edge, start, code):
+            self.weights.add(blocks, gap, factor)
+
+    def distance(self, edge: int, start: int, code: Code) -> Tensor:
+        """To the weights of the code's sender, relative to the norm of these."""
+        norms = [torch.stack([gap.norm(), ours.norm()]) for _, ours, gap in self._gaps(edge, start, code)]
+        gap, size = torch.stack(norms).norm(dim=0)
+        return gap / size  # type: ignore[no-any-return]
+
+    def forget(self, edge: int) -> None:
+        self._references.pop(edge, None)
+
+    def _gaps(self, edge: int, start: int, code: Code) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        for blocks, rows, reference in self._walk(edge, start, start + code.blocks):
+            ours = self.weights.read(blocks)
+            yield blocks, ours, decode(code.rows(rows)).add_(reference).sub_(ours)
+
+    def _walk(
+        self, edge: int, start: int, stop: int, *, changing: bool = False
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """A span's buckets: the place in the vector, the place in the span, and the reference there."""
+        weights, stored = self.weights, self._references[edge]
+        for blocks, rows in weights.buckets(start, stop):
+            number, offset = divmod(blocks.start, weights.bucket)
+            if number not in stored:
+                stored[number] = self._zeros(min(weights.bucket, weights.blocks - number * weights.bucket))
+            reference = stored[number][offset : offset + blocks.stop - blocks.start]
+            # A hosted reference visits the device. One stream orders its copies, so the host need not wait.
+            visiting = reference.to(weights.device, non_blocking=True, copy=bool(self._hosted))
+            yield blocks, rows, visiting
+            if changing and self._hosted:
+                reference.copy_(visiting, non_blocking=True)
+
+    def _zeros(self, blocks: int) -> Tensor:
+        device = self.weights.device
+        on_gpu = device.type == "cuda"
+        if self._hosted is None:  # after the first step, when the script's own needs are known
+            self._hosted = on_gpu and _room(device) < MAX_PEERS * self.weights.blocks * BLOCK * 4
+        if self._hosted:
+            return torch.zeros(blocks, BLOCK, dtype=torch.float32, device="cpu", pin_memory=on_gpu)
+        return torch.zeros(blocks, BLOCK, dtype=torch.float32, device=device)
+
+
+def _code(values: Tensor, reference: Tensor, bits: int) -> Rows:
+    return encode(values - reference, bits)
+
+
+def _meet(reference: Tensor, own: Rows, peer: Rows) -> Tensor:
+    """Both ends get the same reference, to the last bit, and opposite gaps."""
+    ours, theirs = decode(own), decode(peer)
+    gap = theirs - ours
+    reference.add_(ours.add_(theirs), alpha=0.5)
+    return gap
+
+
+def _room(gpu: torch.device) -> float:
+    """The bytes that were free even at the script's peak, less the headroom."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    given_back = torch.cuda.max_memory_reserved(gpu) - torch.cuda.memory_reserved(gpu)
+    return free - given_back - _HEADROOM * total
