@@ -41,7 +41,7 @@ def test_a_fused_end_mixes_with_a_plain_one_on_one_graph_a_function(device, capl
     plain = mix_with_a_plain_peer(device)
     assert "not fused" not in caplog.text
     torch.testing.assert_close(sum(fused), sum(plain), atol=1e-5, rtol=0)
-    assert (fused[0] - fused[1]).norm() == pytest.approx((plain[0] - plain[1]).norm(), rel=0.01)
+    torch.testing.assert_close(torch.dist(*fused), torch.dist(*plain), atol=0, rtol=0.01)
 
 
 def test_mixing_goes_on_where_there_is_no_compiler(caplog, monkeypatch, tmp_path):

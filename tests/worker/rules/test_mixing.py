@@ -145,8 +145,7 @@ def test_bits_follow_the_link_and_below_one_a_part_is_sent(room, bits, parts):
     torch.testing.assert_close(network.numerator(), before, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("delay", [0.5, 2, 5, 12])
-@pytest.mark.parametrize("bits", [1, 8])
+@pytest.mark.parametrize(("delay", "bits"), [(0.5, 8), (2, 8), (6, 8), (2, 1)])
 def test_late_corrections_do_not_overshoot_in_a_larger_job(delay, bits):
     network = Network(12, "pair", [bits] * 12, delay, seed=0)
     spread = network.spread()

@@ -92,7 +92,10 @@ def decode(rows: Rows) -> Tensor:
     shifts = _steps(8, bits, packed).unsqueeze(1)
     levels = (packed.int().unsqueeze(1) >> shifts).bitwise_and_(2**bits - 1).view(-1, BLOCK)
     values = levels.float().sub_((2**bits - 1) / 2).mul_(scales)
-    return values.scatter_(1, (peaks & _PLACE).long(), (peaks & ~_PLACE).view(torch.float32))
+    places, largest = peaks & _PLACE, (peaks & ~_PLACE).view(torch.float32)
+    if torch.compiler.is_compiling():  # a scatter costs little by itself, but cannot be fused
+        return torch.where(_steps(BLOCK, 1, packed) == places, largest, values)
+    return values.scatter_(1, places.long(), largest)
 
 
 def _steps(stop: int, step: int, beside: Tensor) -> Tensor:
