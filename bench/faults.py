@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
-from tests.simulation import Simulation
+from tests.simulation import Decay, Simulation
 
 
 class Run:
@@ -138,7 +138,7 @@ def scale(_):
     print("| Workers | Most edges | Tensor bytes a step | Rounds for a loss | For a join |")
     print("| --- | --- | --- | --- | --- |")
     for workers in (4, 16, 64, 256):
-        job = Simulation(workers, seed=0, values=2560)
+        job = Simulation(workers, seed=0, learner=lambda _: Decay(2560))
         job.run(10)
         nodes = list(job.nodes.values())
         before = sum(node.sent_bytes for node in nodes)

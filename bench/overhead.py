@@ -3,9 +3,13 @@
 python bench/overhead.py
 """
 
+import json
+import subprocess
+import sys
 import tempfile
 import time
-from statistics import median
+from pathlib import Path
+from statistics import fmean, median
 
 import torch
 
@@ -24,13 +28,14 @@ def mixing(millions, tensors, rounds):
     mixers = [Mixer(Arithmetic(Weights(replica)), PairAveraging(), 2) for replica in replicas]
     channels = [Channel(bytes_per_second=1e15) for _ in mixers]
     times = []
-    for now in range(rounds + 4):
+    while len(times) < rounds:
         began = time.process_time()
         for mixer, own, far in zip(mixers, channels, reversed(channels), strict=True):
-            for _, message in mixer.step([own], now=now, pace=1):
-                far.inbox.append(Message(message.terms, message.code, now, arrived=True))
-        times.append(time.process_time() - began)
-    return median(times[4:]) / 2 / millions * 1e3
+            for _, message in mixer.step([own], now=0, pace=1):
+                far.inbox.append(Message(message.terms, message.code, arrived=True))
+        if channels[0].number > 8:  # past the first sweep, which is finer
+            times.append(time.process_time() - began)
+    return fmean(times) / 2 / millions * 1e3
 
 
 def trainer_against_a_plain_loop():
@@ -61,11 +66,37 @@ def trainer_against_a_plain_loop():
     return [median(taken) for taken in times.values()]
 
 
+FIRST_STEP = """
+import time, torch
+imported = time.monotonic()
+import gossipjob
+from gossipjob.examples import gpt
+model = gpt.GPT()
+optimizer, scheduler = gpt.make_optimizer(model, 2)
+with gossipjob.Gossip(model, optimizer, steps=2, scheduler=scheduler) as gossip:
+    gpt.loss_fn(model, torch.randint(256, [8, 65])).backward()
+    optimizer.step()
+    gossip.step()
+    gossip.report(first_step=time.monotonic() - imported)
+"""
+
+
+def seconds_to_the_first_step(workers):
+    """From `import torch` returning, under `gossipjob run`."""
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(FIRST_STEP)
+        command = [sys.executable, "-m", "gossipjob", "run", f"--workers={workers}", f"--out={folder}/out"]
+        subprocess.run([*command, script], check=True, capture_output=True)
+        return json.loads(Path(folder, "out/summary.json").read_text())["first_step"]
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     plain, trainer = trainer_against_a_plain_loop()
     print(f"Trainer over a plain loop: {trainer / plain:.3f}, at {plain * 1e3:.1f} ms a step")
-    for millions, tensors, rounds in [(1, 10, 200), (1, 2000, 100), (100, 10, 6), (100, 2000, 6)]:
+    for workers in (1, 2, 4):
+        print(f"First step of {workers} workers: {seconds_to_the_first_step(workers):.2f} s")
+    for millions, tensors, rounds in [(1, 10, 320), (1, 2000, 320), (100, 10, 16), (100, 2000, 16)]:
         print(
             f"{millions}M weights in {tensors} tensors: {mixing(millions, tensors, rounds):.2f} ms a million"
         )

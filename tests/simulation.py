@@ -23,8 +23,18 @@ TIMEOUT = 8  # rounds
 SLACK = 32  # steps of the job
 
 
+class Decay:
+    """The simplest learner: weights that each step pulls towards zero."""
+
+    def __init__(self, values):
+        self.weights = [torch.randn(values)]
+
+    def step(self, ledger, workers):
+        self.weights[0].mul_(0.99)
+
+
 class Node:
-    def __init__(self, id, index, values):
+    def __init__(self, id, index, learner):
         self.id, self.counter = id, id
         self.membership = Membership(Member(id=id, index=index, address=id))
         self.ledger = None
@@ -34,8 +44,8 @@ class Node:
         self.silent = Counter()
         self.period, self.side, self.frozen_until = 1, 0, 0
         self.held, self.delay = None, 0
-        self.x = torch.randn(values) if values else None
-        self.mixer = Mixer(Arithmetic(Weights([self.x])), PairAveraging(), 2) if values else None
+        self.learner = learner
+        self.mixer = learner and Mixer(Arithmetic(Weights(learner.weights)), PairAveraging(), 2)
         self.channels = {}
         self.sent_bytes = 0
 
@@ -47,9 +57,9 @@ class Node:
 
 
 class Simulation:
-    def __init__(self, workers, seed, values=0):
-        """With `values`, workers also mix that many weights, which each step pulls towards zero."""
-        self.random, self.now, self.workers, self.values = random.Random(seed), 0, workers, values
+    def __init__(self, workers, seed, learner=lambda index: None):
+        """Workers also train and mix what `learner` makes for each index."""
+        self.random, self.now, self.workers, self.learner = random.Random(seed), 0, workers, learner
         torch.manual_seed(seed)
         self.nodes = {}
         self.trained = []  # for every step taken: its counter, its count, and its batch
@@ -62,7 +72,7 @@ class Simulation:
             node.membership.hear(everyone, now=0)
 
     def start(self, index):
-        node = Node(self.random.randbytes(6).hex(), index, self.values)
+        node = Node(self.random.randbytes(6).hex(), index, self.learner(index))
         self.nodes[node.id] = node
         return node
 
@@ -122,8 +132,8 @@ class Simulation:
     def _adopt(self, node, donor):
         node.ledger, node.counter, node.held = donor.ledger, f"{node.id}.{self.now}", None
         node.channels.clear()
-        if self.values:
-            node.x.copy_(donor.x)
+        if node.learner:
+            torch._foreach_copy_(node.learner.weights, donor.learner.weights)
 
     def _step(self, node, peers):
         slack = SLACK * len(node.membership.live)
@@ -143,8 +153,8 @@ class Simulation:
         done = node.ledger.data.get("data", Done())
         plan = Plan(node.membership.me, node.membership.live, self.workers)
         node.held = plan.draw(done, [], node.delay), len(done)
-        if self.values:
-            node.x.mul_(0.99)
+        if node.learner:
+            node.learner.step(node.ledger, len(node.membership.live))
             self._mix(node, level)
 
     def _mix(self, node, peers):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gossipjob.rules.ledger import Ledger, Standing
-from tests.simulation import SLACK, Simulation
+from tests.simulation import SLACK, Decay, Simulation
 
 
 def strike(job, faults):
@@ -50,7 +50,8 @@ def check_books(job):
 @pytest.mark.parametrize("hundred", range(20))
 def test_any_schedule_of_faults_ends_in_one_job_with_true_books(hundred):
     for seed in range(100 * hundred, 100 * hundred + 100):
-        job = Simulation(workers=2 + seed % 5, seed=seed, values=300 if seed % 50 == 0 else 0)
+        mixing = seed % 50 == 0
+        job = Simulation(2 + seed % 5, seed, lambda _, mixing=mixing: Decay(300) if mixing else None)
         job.run(5)
         for _ in range(4):
             strike(job, ["kill", "replace", "join", "freeze", "lag", "split"])
@@ -58,9 +59,11 @@ def test_any_schedule_of_faults_ends_in_one_job_with_true_books(hundred):
         most = max(node.ledger.work for node in job.nodes.values() if node.ledger)
         heal(job)
         assert check_books(job)[0].work > most, seed
-        if job.values and len(job.nodes) > 1:
+        if mixing and len(job.nodes) > 1:
             job.run(60)
-            assert torch.stack([node.x for node in job.nodes.values()]).std(0).mean() < 0.01, seed
+            assert (
+                torch.stack([node.learner.weights[0] for node in job.nodes.values()]).std(0).mean() < 0.01
+            ), seed
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -78,7 +81,7 @@ def test_without_partitions_no_batch_is_skipped_and_few_repeat(seed):
 def test_a_job_of_256_costs_a_worker_what_one_of_16_does_and_news_is_quick():
     sent = {}
     for workers in (16, 256):
-        job = Simulation(workers, seed=0, values=256)
+        job = Simulation(workers, seed=0, learner=lambda _: Decay(256))
         job.run(20)
         nodes = list(job.nodes.values())
         assert max(len(node.channels) for node in nodes) == 3
