@@ -84,6 +84,29 @@ def test_a_schedule_in_epochs_is_reported(length, warnings, caplog, monkeypatch)
     assert caplog.text.count("learning rate has fallen") == warnings
 
 
+def constant_gradient(**options):
+    """Adam's step is then exactly its rate, so a step's length tells the boost."""
+    model = torch.nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with Gossip(model, optimizer, steps=100, **options) as gossip:
+        boosts = []
+        while not gossip.done:
+            before, model.weight.grad = model.weight.item(), torch.ones(1, 1)
+            optimizer.step()
+            boosts.append((before - model.weight.item()) / optimizer.param_groups[0]["lr"])
+            time.sleep(0.003)
+            gossip.step()
+    gossip.report(**{f"boost_{gossip.index}": max(boosts)})
+
+
+@pytest.mark.parametrize(("options", "boost"), [({}, 1.4), ({"boost": False}, 1)])
+def test_adams_step_is_boosted_unless_that_is_turned_off(job, options, boost):
+    workers = job.start_all(2, script=constant_gradient, **options)
+    assert [worker.exit_code() for worker in workers] == [0, 0]
+    assert max(job.summary()[f"boost_{index}"] for index in range(2)) == pytest.approx(boost, abs=0.01)
+    assert ("rate is boosted" in workers[0].log.read_text()) == (boost > 1)
+
+
 def track(gossip, **_):
     if gossip.leader:
         with Path("tracker").open("a") as file:

@@ -238,6 +238,7 @@ def test_settings_are_read_as_people_type_them():
         ("LISTEN", "a..b:1", "must be host:port"),
         ("METRICS", ":70000", "must be host:port"),
         ("BITS", "3", "one of"),
+        ("BOOST", "2", "on or off"),
         ("TIMEOUT", "nan", "from 1 to 3600"),
         ("OUT", "nowhere://x", "cannot use nowhere://x"),
         ("OUT", f"{sys.executable}/x", "cannot write to"),

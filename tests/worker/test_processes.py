@@ -16,6 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from gossipjob import Gossip, Trainer, gradients
 from gossipjob.io.siblings import Siblings
+from gossipjob.rules.arithmetic import Arithmetic
+from gossipjob.rules.weights import Weights
+from gossipjob.settings import Settings
+from gossipjob.shards import Shards
 from tests.worker import scripts
 from tests.worker.job import CONTEXT, Job
 
@@ -203,6 +207,44 @@ def test_two_workers_of_two_processes_match_two_of_one_with_twice_the_batch(tmp_
         assert lines(job, f"trail-{index}-0") == lines(job, f"trail-{index}-1")
 
 
+def mix(tensors, arithmetic):
+    """A peer's code is met in every way, over spans that cut through buckets."""
+    peer = Arithmetic(Weights([tensor + 0.5 for tensor in tensors]))
+    results = []
+    for start, stop, bits in [(0, 8, 8), (1, 8, 2), (4, 6, 1), (0, 8, 2)]:
+        own, theirs = arithmetic.encode(7, start, stop, bits), peer.encode(7, start, stop, bits)
+        results += [own.data, arithmetic.distance(7, start, theirs)]
+        arithmetic.pull(7, start, theirs, 0.1)
+        arithmetic.average(7, start, own, theirs, 0.4)
+        peer.average(7, start, theirs, own, 0.4)
+    return results
+
+
+def sharding(device):
+    def make():
+        torch.manual_seed(0)
+        kernel = torch.randn(5, 5, 5, 5).to(memory_format=torch.channels_last)
+        return [each.to(own_device(device)) for each in (torch.randn(700), kernel, torch.randn(500).double())]
+
+    whole, shared, siblings = make(), make(), Siblings(Settings.read(), own_device(device))
+    expected, shards = mix(whole, Arithmetic(Weights(whole))), Shards(shared, siblings)
+    if siblings.number:
+        while (order := siblings.next_order())[0] == "mix":
+            shards.obey(**order[2])
+    else:
+        torch.testing.assert_close(mix(shared, shards), expected)
+        shards.reunite()
+        siblings.order("go on")
+    assert_equal(shared, whole)
+    assert sum(map(len, shards._references[7].values())) == 4
+    siblings.close()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_shared_mixing_gives_the_same_bits_with_half_of_each_reference(job, device):
+    finish(start(job, 0, 1, script=sharding, device=device))
+
+
 def watch(gossip, model, optimizer, scaler, state, samples, taken, **_):
     facts = gossip.job_step, optimizer.param_groups[0]["lr"], scaler.get_scale(), state["furthest"]
     write(f"trail-{os.environ['GOSSIP_MEETING'][-1]}-{gossip.process}", *facts, fingerprint(model[0]))
@@ -225,7 +267,7 @@ def test_an_overflow_on_one_process_is_skipped_by_both(job):
 
 
 def test_a_replaced_worker_takes_the_jobs_state_on_all_its_processes_and_no_batch_is_lost(job):
-    options = {"on_step": watch, "loader": {"num_workers": 1}}
+    options = {"on_step": watch, "loader": {"num_workers": 1, "multiprocessing_context": "fork"}}
     survivor, victim = start(job, 0, 2, **options), start(job, 1, 2, **options)
     victim[0].takes_steps(40)
     assert (victim[0].reading().members, victim[0].reading().peers) == (2, 1)

@@ -46,6 +46,7 @@ class Env(StrEnum):
     RULE = "GOSSIP_RULE"
     FANOUT = "GOSSIP_FANOUT"
     BITS = "GOSSIP_BITS"
+    BOOST = "GOSSIP_BOOST"
     TIMEOUT = "GOSSIP_TIMEOUT"
     CHECKPOINT_SECONDS = "GOSSIP_CHECKPOINT_SECONDS"
     # `gossipjob.spawn` sets these for the processes of one worker.

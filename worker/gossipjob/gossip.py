@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 
 from gossipjob import finishing, loaders
 from gossipjob.batches import Feeds
+from gossipjob.boost import Booster, boost
+from gossipjob.contract import Env, Phase
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.first import FirstProcess
 from gossipjob.io.http import serve_http
@@ -52,7 +54,7 @@ class Gossip:
         export: Writes more final files, such as a config or adapters, into the folder that it is given.
             One worker calls it, with the final weights in the model. The job is not done until they are
             in the output's `export/`.
-        out, rule, fanout, bits: Defaults for the environment variables of those names.
+        out, rule, fanout, bits, boost: Defaults for the environment variables of those names.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Gossip:
         rule: str | None = None,
         fanout: int | None = None,
         bits: int | None = None,
+        boost: bool | None = None,
     ) -> None:
         show_errors_in_one_line()
         if not isinstance(steps, int) or steps < 1:
@@ -81,7 +84,7 @@ class Gossip:
             )
         if export is not None and not callable(export):
             raise GossipError(f"export is {export!r}, but must be a function that takes a folder.")
-        self._settings = Settings.read(out=out, rule=rule, fanout=fanout, bits=bits)
+        self._settings = Settings.read(out=out, rule=rule, fanout=fanout, bits=bits, boost=boost)
         self._replica = Replica(
             model,
             optimizer,
@@ -162,12 +165,20 @@ class Gossip:
             siblings = self._siblings = Siblings(settings, next(iter(replica.trained.values())).device)
             self._lockstep = Lockstep(self._model, replica.optimizer, self._masters, siblings)
             closing.callback(self._lockstep.close)
+            self._booster = Booster(replica.optimizers if settings.boost else [])
+            closing.callback(self._booster.close)
             role = OtherProcess(replica, settings, siblings) if settings.process else self._be_first(closing)
             closing.enter_context(_noting_sigterm(role))
             self._opening = Opening(self._model)
             closing.callback(self._opening.close)
             role.join()
             self._joined, self._feeds = role, Feeds(role, settings)
+            self._set_boost()
+            if self._booster.optimizers and self.workers > 1 and not self.process:
+                log.info(
+                    "averaging shortens this optimizer's steps, so its rate is boosted within each, by up to "
+                    f"{self.workers**0.5:.1f}x. {Env.BOOST}=off turns that off."
+                )
             self._closing = closing.pop_all()
         return self
 
@@ -251,6 +262,7 @@ class Gossip:
         batches = {key: feed.trained() for key, feed in feeds.items()}
         if notes := self._lockstep.step(own):
             role.step(notes, batches, loss, grad_norm) if isinstance(role, FirstProcess) else role.step()
+        self._set_boost()
         role.spend("gossip")
 
     def report(self, **values: Tensor | float | str) -> None:
@@ -285,12 +297,17 @@ class Gossip:
             raise GossipError(_NOT_JOINED)
         return self._lockstep
 
+    def _set_boost(self) -> None:
+        if self._booster.optimizers:
+            stepping = sum(member.phase == Phase.STEPPING for member in self._role.members)
+            self._booster.factor = boost(stepping, self.job_step, self._steps)
+
     def _be_first(self, closing: ExitStack) -> FirstProcess:
         vitals = Vitals(self._replica, self._max_grad_norm)
         closing.callback(vitals.close)
         worker = Worker(self._replica, vitals, self._siblings, self._settings, self._steps)
         closing.callback(worker.close)
-        self._telemetry = Telemetry(worker)
+        self._telemetry = Telemetry(worker, self._booster)
         if self._settings.metrics:
             registry = CollectorRegistry()
             registry.register(self._telemetry)

@@ -77,7 +77,7 @@ class Lockstep:
         notes = self._meet(_Place.STEP, [int(value) for value in astuple(own)])
         if self.broken_off:
             return None
-        self._siblings.follow_first(getattr(module, name) for module, name in self._buffers)
+        self._siblings.follow(0, (getattr(module, name) for module, name in self._buffers))
         return [Note(*note) for note in notes]
 
     def end(self) -> None:

@@ -8,6 +8,7 @@ from gossipjob.replica import Replica
 from gossipjob.rules.ledger import Ledger
 from gossipjob.rules.membership import Member
 from gossipjob.settings import Settings
+from gossipjob.shards import Shards
 
 
 class OtherProcess:
@@ -22,6 +23,7 @@ class OtherProcess:
     def __init__(self, replica: Replica, settings: Settings, siblings: Siblings) -> None:
         self.terminated = False
         self._replica, self._settings, self._siblings = replica, settings, siblings
+        self._shards = Shards(list(replica.trained.values()), siblings)
 
     def spend(self, activity: str) -> None:
         """The first process keeps the time for all."""
@@ -43,8 +45,8 @@ class OtherProcess:
                     self._replica.load_state_dict(Snapshot(details, tensors).state())
                 case "take weights":
                     self._replica.load_weights(tensors)
-                case "mixed":
-                    self._siblings.follow_first(self._replica.trained.values())
+                case "mix":
+                    self._shards.obey(**details)
                 case "exit":
                     raise SystemExit(details["code"])
                 case "go on":

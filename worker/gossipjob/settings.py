@@ -46,6 +46,7 @@ class Settings:
     rule: Rule = Rule.PAIR
     fanout: int = 1
     bits: int = 2
+    boost: bool = True
     timeout: float = 10.0
     checkpoint_seconds: float = 60.0
     process: int = 0
@@ -93,6 +94,12 @@ def _checked(parse: Callable[[str], Any], allowed: Callable[[Any], bool]) -> Cal
     return checked
 
 
+def _switch(text: str) -> bool:
+    if text.lower() not in ("on", "true", "1", "off", "false", "0"):
+        raise ValueError(text)
+    return text.lower() in ("on", "true", "1")
+
+
 def _addresses(text: str) -> tuple[Address, ...]:
     return tuple(Address.parse(item) for item in text.replace(",", " ").split())
 
@@ -110,6 +117,7 @@ _PARSERS: dict[Env, tuple[Callable[[str], Any], str]] = {
     Env.RULE: (Rule, " or ".join(Rule)),
     Env.FANOUT: (_checked(int, lambda n: 1 <= n <= MAX_PEERS), f"from 1 to {MAX_PEERS}"),
     Env.BITS: (_checked(int, BIT_WIDTHS.__contains__), f"one of {BIT_WIDTHS}"),
+    Env.BOOST: (_switch, "on or off"),
     Env.TIMEOUT: (_checked(float, lambda s: 1 <= s <= 3600), "from 1 to 3600 seconds"),
     Env.CHECKPOINT_SECONDS: (_checked(float, lambda s: s > 0), "a positive number of seconds"),
     Env.PROCESS: (_checked(int, lambda n: n >= 0), "a whole number, 0 or more"),

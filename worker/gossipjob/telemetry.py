@@ -9,6 +9,7 @@ from prometheus_client import Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gossipjob.boost import Booster
 from gossipjob.contract import Phase, Reading
 from gossipjob.io.edge import Edge
 from gossipjob.worker import Worker
@@ -21,8 +22,8 @@ Samples = float | Mapping[str, float | None] | None
 
 
 class Telemetry(Collector):
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, worker: Worker, booster: Booster) -> None:
+        self._worker, self._booster = worker, booster
         self._began: tuple[float, float] | None = None
         self._process = ProcessCollector(registry=None)
 
@@ -68,6 +69,7 @@ class Telemetry(Collector):
         yield _metric("progress_ratio", "The share of the job's budget that is spent.", ledger.progress)
         yield _metric("loss", "The latest finite loss.", latest.get("loss"))
         yield _metric("learning_rate", "The first parameter group's rate.", latest.get("learning_rate"))
+        yield _metric("rate_boost", "What the rate is multiplied by within a step.", self._booster.factor)
         yield _metric(
             "grad_norm", "The latest finite gradient norm, before clipping.", latest.get("grad_norm")
         )

@@ -18,6 +18,7 @@ from gossipjob.io.output import Output
 from gossipjob.io.siblings import Siblings
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.replica import Replica, all_finite
+from gossipjob.rules.arithmetic import Arithmetic
 from gossipjob.rules.channel import OutOfStepError
 from gossipjob.rules.identity import seal
 from gossipjob.rules.ledger import Ledger, Standing
@@ -26,6 +27,7 @@ from gossipjob.rules.mixer import Mixer
 from gossipjob.rules.mixing import PairAveraging, PushSum
 from gossipjob.rules.weights import Weights
 from gossipjob.settings import Settings
+from gossipjob.shards import Shards
 from gossipjob.vitals import Vitals
 
 log = logging.getLogger("gossipjob")
@@ -58,13 +60,15 @@ class Worker:
         self._fresh_starts = 0
         self._earlier = (self.ledger, self.ledger)  # the first is `_RECENT_STEPS` to twice that old
 
-        weights = Weights(list(replica.trained.values()))
+        tensors = list(replica.trained.values())
+        self._shards = Shards(tensors, siblings) if siblings.count > 1 else None
+        arithmetic = self._shards or Arithmetic(Weights(tensors))
         rule = PushSum(settings.fanout) if settings.rule == Rule.PUSH_SUM else PairAveraging()
-        self.mixer = Mixer(weights, rule, settings.bits)
+        self.mixer = Mixer(arithmetic, rule, settings.bits)
         self.output = Output(settings.out)
         self.checkpoints = Checkpoints(self.output, settings.checkpoint_seconds)
         self.mesh = Mesh(
-            settings, {"tensors": replica.layout(), "steps": steps, "rule": settings.rule}, weights
+            settings, {"tensors": replica.layout(), "steps": steps, "rule": settings.rule}, arithmetic.weights
         )
         self.handover = Handover(self.mesh)
 
@@ -231,11 +235,9 @@ class Worker:
         except OutOfStepError:
             for edge in edges:  # the step's other messages are lost with it
                 edge.close("protocol")
-            return
-        finally:
-            if self.siblings.count > 1:
-                self.siblings.order("mixed")
-                self.siblings.follow_first(self.replica.trained.values())
+            outbox = []
+        if self._shards:
+            self._shards.reunite()
         for channel, message in outbox:
             by_channel[channel].send(message)
             self.handover.untrained_digest = None

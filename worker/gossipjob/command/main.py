@@ -36,6 +36,10 @@ def run(
     bits: Annotated[
         int | None, typer.Option(help="Most bits a value: 1, 2, 4 or 8.", show_default="2")
     ] = None,
+    boost: Annotated[
+        bool | None,
+        typer.Option(help="Make up for what averaging takes from Adam's step.", show_default="on"),
+    ] = None,
     timeout: Annotated[
         float | None, typer.Option(help="Seconds of silence that mean a peer is gone.", show_default="10")
     ] = None,
@@ -58,6 +62,7 @@ def run(
         Env.RULE: rule,
         Env.FANOUT: fanout,
         Env.BITS: bits,
+        Env.BOOST: boost,
         Env.TIMEOUT: timeout,
         Env.CHECKPOINT_SECONDS: checkpoint_seconds,
         Env.RESUME: resume,

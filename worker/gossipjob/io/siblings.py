@@ -89,20 +89,23 @@ class Siblings:
         work: dist.Work = self._group.allreduce([tensor])
         return work
 
+    def add_up(self, tensor: Tensor) -> None:
+        self.wait(self.start_sum(tensor))
+
     def spread(self, tensor: Tensor, source: int) -> None:
         """Give all the values that one process has in a contiguous tensor on the model's device."""
         if tensor.numel():
             self.wait(self._group.broadcast(tensor.view(-1).view(torch.uint8), source))
 
-    def follow_first(self, tensors: Iterable[Tensor]) -> None:
-        """Give these tensors the first process's values, with one message for each dtype."""
+    def follow(self, source: int, tensors: Iterable[Tensor]) -> None:
+        """Give these tensors one process's values, with one message for each dtype."""
         by_type: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for tensor in tensors:
             by_type[tensor.dtype].append(tensor.data)
         for alike in by_type.values():
             flat = torch.cat([tensor.reshape(-1).to(self.device) for tensor in alike])
-            self.spread(flat, 0)
-            if self.number:
+            self.spread(flat, source)
+            if self.number != source:
                 parts = flat.split_with_sizes([tensor.numel() for tensor in alike])
                 torch._foreach_copy_(
                     alike, [part.view_as(own) for part, own in zip(parts, alike, strict=True)]
