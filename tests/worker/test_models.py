@@ -209,7 +209,7 @@ def fine_tune(dtype, rate):
         scripts.save(f"own-{gossip.index}", model.state_dict())
 
 
-@pytest.mark.parametrize("rate", [1e-4])
+@pytest.mark.parametrize("rate", [2e-5, 1e-4])
 def test_pure_bf16_weights_gain_what_they_would_under_ddp_at_fine_tuning_rates(job, rate):
     run_pair(job, fine_tune, dtype=torch.bfloat16, rate=rate)
     model, goal = pretrained(torch.bfloat16)
