@@ -21,7 +21,7 @@ from gossipjob.rules.weights import Weights
 from gossipjob.settings import Settings
 from gossipjob.shards import Shards
 from tests.worker import scripts
-from tests.worker.job import CONTEXT, Job
+from tests.worker.job import CONTEXT, Job, eventually
 
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
 DEVICES = ["cpu", pytest.param("cuda", marks=TWO_GPUS)]
@@ -274,7 +274,7 @@ def test_a_replaced_worker_takes_the_jobs_state_on_all_its_processes_and_no_batc
     for each in victim:
         each.signal(signal.SIGKILL)
     replacement = start(job, 1, 2, **options)
-    replacement[0].takes_steps(50)
+    eventually(lambda: (job.folder / "trail-4-0").exists() and len(lines(job, "trail-4-0")) > 50)
     job.end_loops()
     finish(survivor + replacement)
     for worker in (0, 4):
@@ -297,6 +297,15 @@ def test_sigterm_to_any_process_saves_and_the_job_resumes_with_another_number_of
     finish(start(job, 0, 1, processes=1, steps=300, pause=0, on_step=watch))
     assert len(lines(job, "trail-2-0")) == 2 * (300 - taken)
     assert set(Counter(" ".join(lines(job, "samples")).split()).values()) == {6}
+
+
+def test_sigterm_that_also_kills_the_loaders_children_still_saves(job):
+    processes = start(job, 0, 1, loader={"num_workers": 1, "multiprocessing_context": "fork"})
+    eventually(lambda: "INFO step" in processes[0].log.read_text())
+    for each in processes:
+        os.killpg(each.process.pid, signal.SIGTERM)
+    assert [each.exit_code() for each in processes] == [143, 143]
+    assert job.checkpoints()
 
 
 def streaming():

@@ -67,6 +67,8 @@ def take_final_model(worker: Worker) -> None:
 def leave(worker: Worker) -> NoReturn:
     """After SIGTERM: go when a peer is seen to step on, or else when the job's work is in a checkpoint."""
     worker.enter(Phase.LEAVING)
+    worker.siblings.order("leave")
+    worker.siblings.part()  # whatever becomes of the other processes, this one can save
     deadline = time.monotonic() + worker.settings.timeout / 5
     # More than could come of the last steps of peers that have had the signal too.
     work, margin = worker.ledger.work, 8 * worker.live_processes

@@ -139,8 +139,8 @@ class FirstProcess:
         worker, siblings = self._worker, self._worker.siblings
         try:
             yield
-        except SystemExit as leaving:
-            siblings.order("exit", code=leaving.code)
+        except SystemExit:  # after SIGTERM
+            siblings.order("leave")
             raise
         known, self.members = self.members, worker.mesh.members(Phase.STEPPING, Phase.JOINING)
         self.done = self._is_done()

@@ -189,8 +189,7 @@ class Gossip:
         with self._closing:
             # `sys.exit()` ends the loop early. It must not skip the finish, as exit 0 promises a model.
             if error is not None and not (isinstance(error, SystemExit) and not error.code):
-                if isinstance(role, FirstProcess):
-                    role.abandon(error)
+                role.abandon(error)
                 return
             self._lockstep.end()
             if isinstance(role, FirstProcess):

@@ -1,5 +1,6 @@
 """A worker's processes after the first. Inside Gossip they carry out its orders, until told to go on."""
 
+from gossipjob.contract import EXIT_TERMINATED
 from gossipjob.io.edge import parse_members
 from gossipjob.io.siblings import Siblings
 from gossipjob.io.snapshot import Snapshot
@@ -37,6 +38,11 @@ class OtherProcess:
         self._replica.copy_masters_to_model()
         self._replica.move_schedule(self.ledger.job_step)
 
+    def abandon(self, error: BaseException) -> None:
+        """An exception after SIGTERM comes of the signal, as when it kills a DataLoader's children."""
+        if self.terminated:
+            raise SystemExit(EXIT_TERMINATED) from error
+
     def serve(self) -> None:
         while True:
             verb, tensors, details = self._siblings.next_order()
@@ -47,8 +53,8 @@ class OtherProcess:
                     self._replica.load_weights(tensors)
                 case "mix":
                     self._shards.obey(**details)
-                case "exit":
-                    raise SystemExit(details["code"])
+                case "leave":
+                    raise SystemExit(EXIT_TERMINATED)
                 case "go on":
                     self.ledger = Ledger.from_json(details["ledger"])
                     self.done, self.late = details["done"], details["late"]
