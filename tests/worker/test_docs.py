@@ -192,6 +192,7 @@ def test_local_commands_run_and_each_job_leaves_a_model(page):
         "PET_MASTER_ADDR": "127.0.0.1",  # torchrun's
         "PET_MASTER_PORT": str(next(free_ports())),
         "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",  # on a busy machine, two threads spend their time waiting for each other
     }
     for command in map(made_small, LOCAL[page]):
         if resume := re.search(r"--resume (\S+)", command):
