@@ -77,7 +77,7 @@ def encode(values: Tensor, bits: int) -> Rows:
     # Eight bits shorter, so that a level times its scale is exact.
     scales = (scales.view(torch.int32) & -256).view(torch.float32)
 
-    values.div_(scales.clamp_min(torch.finfo(torch.float32).tiny)).add_(half).clamp_(0, 2 * half - 1)
+    values.mul_(1 / scales.clamp_min(torch.finfo(torch.float32).tiny)).add_(half).clamp_(0, 2 * half - 1)
     # By way of int32, because torch's direct cast from float to bytes is not vectorised.
     merged, *lanes = values.int().view(-1, 8 // bits, BLOCK * bits // 8).unbind(1)
     for number, lane in enumerate(lanes, start=1):
@@ -89,9 +89,10 @@ def decode(rows: Rows) -> Tensor:
     """The values, a block a row. Nothing is rounded, so every device and compiler gets the same bits."""
     scales, peaks, packed = rows
     bits = int(packed.size(1)) * 8 // BLOCK
-    shifts = _steps(8, bits, packed).unsqueeze(1)
-    levels = (packed.int().unsqueeze(1) >> shifts).bitwise_and_(2**bits - 1).view(-1, BLOCK)
-    values = levels.float().sub_((2**bits - 1) / 2).mul_(scales)
+    # Lane by lane, so that torch's loops are long.
+    levels = (packed >> _steps(8, bits, packed).byte().view(-1, 1, 1)).bitwise_and_(2**bits - 1)
+    values = levels.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format).view(-1, BLOCK)
+    values.sub_((2**bits - 1) / 2).mul_(scales)
     places, largest = peaks & _PLACE, (peaks & ~_PLACE).view(torch.float32)
     if torch.compiler.is_compiling():  # a scatter costs little by itself, but cannot be fused
         return torch.where(_steps(BLOCK, 1, packed) == places, largest, values)
