@@ -22,7 +22,8 @@ close_in_children = _sockets.add
 
 def _close_inherited() -> None:
     for inherited in list(_sockets):
-        inherited.close()
+        if (descriptor := inherited.detach()) >= 0:  # `close` would wait for the files made of it
+            os.close(descriptor)
 
 
 os.register_at_fork(after_in_child=_close_inherited)
