@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 _DIVIDING = re.compile("Adam|Adagrad|Adafactor|RMSprop|Muon|Lion")
 _DECAYING_BY_THE_RATE = re.compile("AdamW|Adafactor|Muon|Lion")
 
-_RAMP_STEPS = 300
+_RAMP = 0.4  # of the job
 _LEAST_SIGNAL = 0.02
 
 
@@ -25,7 +25,7 @@ def boost(workers: int, job_step: int, steps: int) -> float:
 
     Training begins on signal that every batch shares, which then fades into the noise.
     """
-    fading = max(0.0, 1 - job_step / min(_RAMP_STEPS, 0.4 * steps))
+    fading = max(0.0, 1 - job_step / (_RAMP * steps))
     signal = max(fading**2, _LEAST_SIGNAL)
     return float((signal + (1 - signal) / max(workers, 1)) ** -0.5)
 
