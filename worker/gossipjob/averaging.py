@@ -9,6 +9,10 @@ from gossipjob.worker import Worker
 
 # Replicas are close, and the mean of this many has little of their noise left. All 256 would take long.
 _MOST_AVERAGED = 16
+# Whole weights are fetched if that takes a moment, or at most this share of the time spent training.
+_MOMENT_SECONDS, _TIME_SHARE = 1.0, 0.01
+# After this many sweeps of an edge, little of anyone's work is not yet in every worker's weights.
+_ENOUGH_SWEEPS = 16
 
 
 def average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -19,8 +23,10 @@ def average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
     """
     types = {name: tensor.dtype for name, tensor in mean.items()}
     unmixed, works = worker.replica.unmixed(), [worker.recent_work(worker.mesh.me)]
-    for peer in worker.others(Phase.WAITING)[: _MOST_AVERAGED - 1]:
-        fetched = worker.fetch(peer, "weights")
+    peers = worker.others(Phase.WAITING)[: _MOST_AVERAGED - 1]
+    whole = _is_worth_fetching_weights(worker, len(peers))
+    for peer in peers if whole or unmixed else []:
+        fetched = worker.fetch(peer, "weights" if whole else "buffers")
         if not fetched or worker.ledger.standing(fetched[1], worker.slack) != Standing.LEVEL:
             continue
         worker.ledger = worker.ledger.merge(fetched[1])
@@ -33,3 +39,13 @@ def average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
             elif work > max(works[:-1]):
                 mean[name] = theirs
     return {name: tensor.to(types[name]) for name, tensor in mean.items()}
+
+
+def _is_worth_fetching_weights(worker: Worker, peers: int) -> bool:
+    """Not on a slow link once gossip has mixed them well: their mean is then hardly better than any one."""
+    channels = [edge.channel for edge in worker.mesh.edges.values()]
+    rates = [each.bytes_per_second for each in channels if each.bytes_per_second]
+    if not rates or max(each.sweeps for each in channels) < _ENOUGH_SWEEPS:
+        return True
+    seconds = peers * sum(each.nbytes for each in worker.replica.trained.values()) / max(rates)
+    return seconds <= max(_MOMENT_SECONDS, _TIME_SHARE * sum(worker.vitals.seconds.values()))

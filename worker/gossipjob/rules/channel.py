@@ -53,11 +53,15 @@ class Channel:
     sent_at_step: int = -1
     lateness: int = 0  # steps between the last exchange's reading of the weights and its correction
     number: int = 0
-    primed: bool = False
+    sweeps: int = 0  # how often exchanges have reached the vector's end
     closed: bool = False
     key: int = field(default_factory=count().__next__)  # names its reference
     _start: int = 0
     _reach: int = _LEAST_BLOCKS
+
+    @property
+    def primed(self) -> bool:
+        return self.sweeps > 0
 
     def compose(
         self, arithmetic: Arithmetic, share: float | None, *, most_bits: int, pace: float, divisible: bool
@@ -105,7 +109,7 @@ class Channel:
         if peer.code and peer.code.data.is_cuda:  # it came on a side stream, which would reuse its memory
             peer.code.data.record_stream(torch.cuda.current_stream(peer.code.data.device))
         self.number += 1
-        self.primed |= ours.stop == blocks
+        self.sweeps += ours.stop == blocks
         self._start = ours.stop % blocks
         self._reach = min(ours.reach, theirs.reach)
         return own, peer
