@@ -7,7 +7,7 @@ from gossipjob.rules.arithmetic import Arithmetic
 from gossipjob.rules.codec import BLOCK, Code
 from gossipjob.rules.weights import Weights
 
-BLOCKS = 2300  # more than two buckets on a CPU
+BLOCKS = 4400  # more than two buckets on a CPU
 SPANS = [(0, BLOCKS), (0, 1500), (1500, BLOCKS), (0, BLOCKS), (0, BLOCKS)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -45,9 +45,9 @@ class Arithmetic:
     def average(self, edge: int, start: int, own: Code, peer: Code, factor: float) -> None:
         """Add `factor * (peer - own)` to the weights, and the mean of the two codes to the reference."""
         for blocks, rows, reference in self._walk(edge, start, start + own.blocks, changing=True):
-            gap = self._meet(reference, own.rows(rows), peer.rows(rows))
+            half_gap = self._meet(reference, own.rows(rows), peer.rows(rows))
             if factor:
-                self.weights.add(blocks, gap, factor)
+                self.weights.add(blocks, half_gap, 2 * factor)
 
     def pull(self, edge: int, start: int, code: Code, factor: float) -> None:
         """Move the weights that share of the way to those of the code's sender."""
@@ -99,11 +99,11 @@ def _code(values: Tensor, reference: Tensor, bits: int) -> Rows:
 
 
 def _meet(reference: Tensor, own: Rows, peer: Rows) -> Tensor:
-    """Both ends get the same reference, to the last bit, and opposite gaps."""
-    ours, theirs = decode(own), decode(peer)
-    gap = theirs - ours
-    reference.add_(ours.add_(theirs), alpha=0.5)
-    return gap
+    """Move the reference, alike to the last bit at both ends, and return half of `peer - own`."""
+    theirs = decode(peer)
+    both = decode(own).add_(theirs)
+    reference.add_(both, alpha=0.5)
+    return theirs.sub_(both, alpha=0.5)
 
 
 def _room(gpu: torch.device) -> float:

@@ -16,6 +16,7 @@ BLOCK = 256
 
 # A peak is an fp32 whose lowest bits give way to its place in the block.
 _PLACE = BLOCK - 1
+_SIZE = 0x7FFFFFFF & ~_PLACE  # without the sign too
 # The gap between levels that suits normal values best, as a multiple of their mean magnitude.
 _GAP = {1: 2.0, 2: 1.25, 4: 0.42}
 
@@ -67,22 +68,22 @@ def encode(values: Tensor, bits: int) -> Rows:
     What the code misses of a block is always smaller than the block, so sending the remainder again and
     again delivers all of it.
     """
-    half, sizes = 2 ** (bits - 1), values.abs()
-    total = sizes.sum(1, keepdim=True)
+    half, sizes = 2 ** (bits - 1), values.view(torch.int32) & _SIZE
+    total = sizes.view(torch.float32).sum(1, keepdim=True)
     # With its place in each size's lowest bits, `amax` finds both, several times faster than `argmax`.
-    keys = sizes.view(torch.int32).bitwise_and_(~_PLACE).bitwise_or_(_steps(BLOCK, 1, values))
-    places = keys.amax(1, keepdim=True) & _PLACE
-    largest = values.gather(1, places.long())
-    scales = (total - largest.abs()) * (_GAP[bits] / (BLOCK - 1)) if bits in _GAP else largest.abs() / half
+    keys = sizes.bitwise_or_(_steps(BLOCK, 1, values)).amax(1, keepdim=True)
+    peaks = values.gather(1, (keys & _PLACE).long()).view(torch.int32) & ~_PLACE | keys
+    largest = (keys & _SIZE).view(torch.float32)
+    scales = (total - largest) * (_GAP[bits] / (BLOCK - 1)) if bits in _GAP else largest / half
     # Eight bits shorter, so that a level times its scale is exact.
     scales = (scales.view(torch.int32) & -256).view(torch.float32)
 
     values.mul_(1 / scales.clamp_min(torch.finfo(torch.float32).tiny)).add_(half).clamp_(0, 2 * half - 1)
-    # By way of int32, because torch's direct cast from float to bytes is not vectorised.
-    merged, *lanes = values.int().view(-1, 8 // bits, BLOCK * bits // 8).unbind(1)
+    # By way of int16, because torch's direct cast from float to bytes is not vectorised.
+    merged, *lanes = values.short().view(-1, 8 // bits, BLOCK * bits // 8).unbind(1)
     for number, lane in enumerate(lanes, start=1):
         merged = merged.add(lane, alpha=1 << number * bits)
-    return Rows(scales, largest.view(torch.int32) & ~_PLACE | places, merged.byte())
+    return Rows(scales, peaks, merged.byte())
 
 
 def decode(rows: Rows) -> Tensor:

@@ -14,8 +14,10 @@ from torch import Tensor
 from gossipjob.rules.codec import BLOCK
 
 # Blocks a bucket: on a CPU few enough to stay in cache, on a GPU enough to hide kernel launches.
-_CPU_BUCKET = 1024
+_CPU_BUCKET = 2048
 _GPU_BUCKET = 32768
+# With more parameters than this in a bucket, a copy costs less than making a view for each.
+_MANY = 64
 
 
 class Weights:
@@ -48,20 +50,25 @@ class Weights:
             yield slice(first, last), slice(first - start, last - start)
 
     def read(self, blocks: slice) -> Tensor:
-        """A bucket's values in fp32, a block a row, in a buffer that the next call overwrites."""
+        """A bucket's values in fp32, a block a row, which last until the next call. Do not change them."""
         views, _ = self._pieces(blocks.start, blocks.stop)
+        if len(views) == 1 and blocks.stop < self.blocks:
+            return views[0].float().view(-1, BLOCK)
         values = self._buffer[: blocks.stop - blocks.start]
         torch.cat([*views, self._padding] if blocks.stop == self.blocks else views, out=values.view(-1))
         return values
 
     def add(self, blocks: slice, change: Tensor, factor: float) -> None:
         views, changes = self._pieces(blocks.start, blocks.stop)
-        self._buffer[: len(change)].copy_(change)
+        if len(views) > _MANY:
+            self._buffer[: len(change)].copy_(change)
+        else:
+            changes = _parts(change, views)
         if not self._coarse:
             torch._foreach_add_(views, changes, alpha=factor)
             return
         for view, piece in zip(views, changes, strict=True):
-            exact = piece.mul_(factor).add(view)
+            exact = view.add(piece, alpha=factor)
             view.copy_(exact if view.element_size() >= 4 else self._rounded(exact, view.dtype))
 
     def _rounded(self, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -81,4 +88,9 @@ class Weights:
         views = [tensor.data.as_strided([tensor.numel()], [1]) for tensor in self._tensors[first : last + 1]]
         views[-1] = views[-1][: stop - self._starts[last]]
         views[0] = views[0][start - self._starts[first] :]
-        return views, list(self._buffer.view(-1)[: stop - start].split([len(view) for view in views]))
+        return views, _parts(self._buffer, views)
+
+
+def _parts(values: Tensor, like: list[Tensor]) -> list[Tensor]:
+    sizes = [view.numel() for view in like]
+    return list(values.view(-1)[: sum(sizes)].split_with_sizes(sizes))
