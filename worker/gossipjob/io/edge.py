@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from statistics import median
 from typing import Any, Protocol
 
 import torch
@@ -65,7 +64,7 @@ class Edge:
         self._announced: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._told: Mapping[str, Member] = {}
         self._clock_gap: float | None = None  # the peer's clock in its last frame, less ours on arrival
-        self._rates: deque[float] = deque(maxlen=5)
+        self._rates: deque[float] = deque(maxlen=15)
 
     @property
     def closed(self) -> bool:
@@ -125,7 +124,7 @@ class Edge:
             if code and not code.is_finite():
                 self._home.poisoned = True
                 break
-            self._wire.send(self._news() | {"terms": terms and asdict(terms)})
+            self._wire.send(self._news() | {"terms": terms and vars(terms)})
             if code:
                 self._pipe.send(code.data)
                 self.traffic.sent_bytes += len(code.data)
@@ -177,7 +176,8 @@ class Edge:
                 code = Code.empty(terms.stop - terms.start, terms.bits, torch.device("cpu"), pinned=on_gpu)
                 if rate := self._pipe.receive(code.data):
                     self._rates.append(rate)
-                    self.channel.bytes_per_second = median(self._rates)
+                    # Most codes share the link with another. The fastest were only timed late.
+                    self.channel.bytes_per_second = sorted(self._rates)[len(self._rates) * 3 // 4]
                 self.traffic.received_bytes += len(code.data)
                 if not code.is_finite():
                     self.close("non-finite")

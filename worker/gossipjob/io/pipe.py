@@ -3,10 +3,14 @@
 Gloo admits whoever connects first, and aborts the process on a message longer than it expects. So its
 addresses travel over the proven wire, its first message proves that wire's key, and every length is
 announced beforehand.
+
+Gloo also sends nothing until it hears that a receive is waiting, which costs a round trip. So receives
+always wait ahead, on buffers of the longest message, which a shorter one may fill in part.
 """
 
 import hmac
 import time
+from collections import deque
 from contextlib import suppress
 from datetime import timedelta
 from itertools import pairwise
@@ -21,6 +25,8 @@ from gossipjob.io.wire import Wire, raw_bytes
 # Gloo notices a dead peer between messages, and its timeout is for a whole one, so messages are short.
 _CHUNK = 2**18
 _FIRST_CHUNK = 1024
+_MOST_WAITING = 32  # chunks, which is more than TCP's window
+_FIRST, _REST, _NEVER = range(3)  # tags
 
 _Gloo: Any = dist.ProcessGroupGloo  # torch's stubs leave out most of it
 
@@ -38,6 +44,8 @@ class Pipe:
         options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=timeout)
         self._store = _WireStore(wire)
         self._group = _Gloo(self._store, rank, 2, options)
+        self._waiting: dict[int, deque[tuple[Tensor, dist.Work]]] = {_FIRST: deque(), _REST: deque()}
+        self._expect(_FIRST, torch.empty(_FIRST_CHUNK, dtype=torch.uint8, device="cpu"))
 
         proofs = [hmac.digest(wire.session_key, bytes([end]), "sha256") for end in (rank, self._peer)]
         self.send(torch.frombuffer(bytearray(proofs[0]), dtype=torch.uint8))
@@ -49,22 +57,36 @@ class Pipe:
     def send(self, data: Tensor) -> None:
         """Start sending bytes, once those before have left."""
         self._flush()
-        self._sending = [self._group.send([chunk], self._peer, 0) for chunk in _chunks(data)]
+        self._sending = [
+            self._group.send([chunk], self._peer, _REST if place else _FIRST)
+            for place, chunk in enumerate(_chunks(data))
+        ]
 
     def receive(self, data: Tensor) -> float | None:
         """Fill `data`, and return the link's bytes a second if there was enough to time."""
-        first, *rest = [self._group.recv([chunk], self._peer, 0) for chunk in _chunks(data)]
-        first.wait()
+        first, *rest = _chunks(data)
+        while len(self._waiting[_REST]) < min(len(rest), _MOST_WAITING):
+            self._expect(_REST, torch.empty(_CHUNK, dtype=torch.uint8, device="cpu"))
+        self._fill(_FIRST, first)
         started = time.perf_counter()  # from the first small chunk on, so that delay is not slowness
-        for work in rest:
-            work.wait()
+        for chunk in rest:
+            self._fill(_REST, chunk)
         return (len(data) - _FIRST_CHUNK) / (time.perf_counter() - started) if rest else None
 
     def interrupt(self) -> None:
         """Wake the threads that wait on this pipe. Gloo's `abort` does nothing, but a timeout closes it."""
         with suppress(RuntimeError):
             never_sent = torch.empty(1, dtype=torch.uint8, device="cpu")
-            self._group.recv([never_sent], self._peer, 1).wait(timedelta(milliseconds=1))
+            self._group.recv([never_sent], self._peer, _NEVER).wait(timedelta(milliseconds=1))
+
+    def _expect(self, tag: int, buffer: Tensor) -> None:
+        self._waiting[tag].append((buffer, self._group.recv([buffer], self._peer, tag)))
+
+    def _fill(self, tag: int, chunk: Tensor) -> None:
+        buffer, work = self._waiting[tag].popleft()
+        work.wait()
+        chunk.numpy()[:] = buffer.numpy()[: chunk.numel()]  # torch would start a pool of threads for this
+        self._expect(tag, buffer)
 
     def _flush(self) -> None:
         while self._sending:

@@ -18,7 +18,7 @@ from torch import Tensor
 from gossipjob.io.server import close_in_children, hang_up, ip_of
 from gossipjob.settings import Address
 
-PROTOCOL = 1
+PROTOCOL = 2
 _GREETING = struct.Struct("!8sH32s")  # magic, protocol, nonce
 _MAGIC = b"gossipjb"
 _LENGTH = struct.Struct("!I")

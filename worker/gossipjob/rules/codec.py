@@ -9,6 +9,7 @@ alike, so without that the very weights on which two workers differ most would h
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,9 +58,9 @@ class Code:
         return Rows(scales.view(torch.float32), peaks.view(torch.int32), levels)
 
     def is_finite(self) -> bool:
-        """Whether every value is. Syncs a GPU."""
-        scales, peaks, _ = self.rows()
-        return bool((scales * 2**self.bits + peaks.view(torch.float32).abs()).max().isfinite())
+        """Whether every value is, of a code on the host."""
+        scale, peak = np.abs(self.data.numpy()[: 8 * self.blocks].view(np.float32)).reshape(2, -1).max(1)
+        return float(scale) * 2**self.bits + float(peak) <= torch.finfo(torch.float32).max
 
 
 def encode(values: Tensor, bits: int) -> Rows:
