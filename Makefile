@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-gpu test-system test-cluster lint
+.PHONY: demo test test-gpu test-system test-cluster bench-gpu lint
 
 demo: .venv/.package  ## Train a small GPT with 4 workers
 	$(BIN)/gossipjob run --workers 4 -m gossipjob.examples.gpt
@@ -19,6 +19,9 @@ test-system: .venv/.tools  ## Partitions, slow links, S3, a full disk and instal
 
 test-cluster: .venv/.tools  ## On a real Kubernetes; see docs/kubernetes.md
 	tests/cluster/run
+
+bench-gpu: .venv/.package  ## What gossip costs a step on a GPU
+	$(BIN)/python -m bench.gpu
 
 lint: .venv/.tools
 	$(BIN)/ruff check
