@@ -1,5 +1,9 @@
-import pytest
+import time
 
+import pytest
+import torch
+
+import gossipjob
 from tests.network import Network
 from tests.worker import scripts
 from tests.worker.job import eventually
@@ -64,3 +68,28 @@ def test_on_a_slow_link_a_join_outlasts_the_timeout_and_parts_of_the_vector_mix(
     second.takes_steps(30)
     assert sum(first.metric("gossip_peer_failures_total") + second.metric("gossip_peer_failures_total")) == 0
     assert "fell behind" not in second.log.read_text()
+
+
+def drift(steps):
+    """Worker 0 stands still, and worker 1 adds 1 to each of a million weights at every step."""
+    model = torch.nn.Linear(1000, 1000, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    model.register_buffer("whose", torch.zeros(()))
+    with gossipjob.Gossip(model, torch.optim.SGD(model.parameters(), 1.0), steps=scripts.ENDLESS) as gossip:
+        model.whose.fill_(gossip.index)
+        for _ in range(steps):
+            model.weight.data += gossip.index
+            time.sleep(0.04)
+            gossip.step()
+
+
+@pytest.mark.parametrize(("steps", "fetches"), [(1, True), (150, False)])
+def test_on_a_slow_link_the_end_fetches_weights_only_if_they_have_not_mixed(job, network, steps, fetches):
+    network.shape(20e6)  # the weights take 1.6 s
+    workers = [
+        start(job, network, index, workers=2, timeout=10, script=drift, steps=steps) for index in (0, 1)
+    ]
+    assert [worker.exit_code() for worker in workers] == [0, 0]
+    assert ("the final model is one worker's weights" in workers[0].log.read_text()) != fetches
+    assert job.model()["weight"].mean().item() == pytest.approx(steps / 2, rel=0.1)
+    assert 0 < job.model()["whose"] < 1

@@ -227,7 +227,7 @@ def test_two_founders_become_one_job_and_the_trained_one_wins(job):
         ({"steps": 5}, f"this worker has steps = 5, the job has {scripts.ENDLESS}"),
         ({"rule": "push-sum"}, "this worker has rule = push-sum, the job has pair"),
         ({"env": {"SECRET": "another"}}, "secret is not the job's"),
-        ({"script": "newer"}, "this worker speaks protocol 99, the job speaks 1"),
+        ({"script": "newer"}, "this worker speaks protocol 99, the job speaks 2"),
     ],
     ids=["model", "steps", "rule", "secret", "protocol"],
 )

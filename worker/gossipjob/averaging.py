@@ -1,11 +1,15 @@
 """Makes the final model out of the workers' weights."""
 
+import logging
+
 import torch
 from torch import Tensor
 
 from gossipjob.contract import Phase
 from gossipjob.rules.ledger import Standing
 from gossipjob.worker import Worker
+
+log = logging.getLogger("gossipjob")
 
 # Replicas are close, and the mean of this many has little of their noise left. All 256 would take long.
 _MOST_AVERAGED = 16
@@ -25,6 +29,8 @@ def average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
     unmixed, works = worker.replica.unmixed(), [worker.recent_work(worker.mesh.me)]
     peers = worker.others(Phase.WAITING)[: _MOST_AVERAGED - 1]
     whole = _is_worth_fetching_weights(worker, len(peers))
+    if not whole:
+        log.info("the link is slow and gossip has mixed well, so the final model is one worker's weights")
     for peer in peers if whole or unmixed else []:
         fetched = worker.fetch(peer, "weights" if whole else "buffers")
         if not fetched or worker.ledger.standing(fetched[1], worker.slack) != Standing.LEVEL:
@@ -32,6 +38,8 @@ def average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
         worker.ledger = worker.ledger.merge(fetched[1])
         works.append(work := worker.recent_work(peer))
         for name, theirs in fetched[0].items():
+            if torch.equal(mean[name], theirs):
+                continue  # as a frozen base is, which in fp32 could fill the memory
             if theirs.is_floating_point():
                 share = work / sum(works) if name in unmixed and any(works) else 1 / len(works)
                 ours = mean[name].to(torch.promote_types(types[name], torch.float32))
