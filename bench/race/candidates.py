@@ -39,9 +39,9 @@ DILOCO_SCHEDULES = {
     "crawl": Diloco(fragments=8, interval=28, overlap=27, momentum=0, ends_with_own=True),
 }
 
-# The two best of a sweep in a one-process simulation of the slow link's schedule.
+# The best of a sweep in a one-process simulation of the slow link's schedule.
 DILOCO_TUNINGS = {
-    "gpt": [{}, {"rate": 2}],
+    "gpt": [{}],
     "cnn": [{"keep": 0}, {"outer_rate": 0.7, "momentum": 0.9}],
     "lstm": [{"keep": 0}, {"outer_rate": 0.7, "momentum": 0.9}],
 }
@@ -50,12 +50,17 @@ DILOCO_TUNINGS = {
 def candidates(task: str, scenario: str) -> list[Method]:
     if scenario in LINKS:
         return [DdpBf16()]
+    local_sgds = [LocalSgd(period=period) for period in LOCAL_SGD_PERIODS[scenario]]
+    dilocos = _dilocos(task, scenario)
+    # Averaging shortens Adam's step for them too, which gossip makes up for by itself.
+    doubled = [dilocos[0], local_sgds[0]] if scenario == "slow" else [dilocos[0]]
     return [
         Ddp(),
         DdpBf16(),
         *POWER_SGD[scenario],
-        *(LocalSgd(period=period) for period in LOCAL_SGD_PERIODS[scenario]),
-        *_dilocos(task, scenario),
+        *local_sgds,
+        *dilocos,
+        *(replace(each, rate=2) for each in doubled if task != "cnn" and scenario != "fast"),
         Alone(),
         Alone(rate=0.5),  # a quarter of the batch may want a lower rate
     ]
