@@ -60,9 +60,12 @@ def plain_stepper(model, optimizer, batch):
 class Echo:
     """A worker's mixing, with three edges whose peers answer every code with the same one."""
 
-    def __init__(self, model, **options):
+    def __init__(self, model, fused=True, hosted=False):
         self.weights = Weights(list(model.parameters()))
-        self.mixer = Mixer(Arithmetic(self.weights, **options), PairAveraging(), 2)
+        arithmetic = Arithmetic(self.weights, hosted=hosted)
+        if fused:
+            arithmetic.fuse(most_bits=2)
+        self.mixer = Mixer(arithmetic, PairAveraging(), 2)
         self.channels = [Channel(bytes_per_second=1e15) for _ in range(3)]
         self.link = ThreadPoolExecutor(1)
         while not all(channel.primed and channel.number > 8 for channel in self.channels):
@@ -95,7 +98,9 @@ def milliseconds(args, *parts):
 
 
 def kernel_milliseconds(args, echo):
-    """The GPU's time for a step's mixing, less the copies that run beside it."""
+    """The GPU's time for a step's mixing, less copies to and from the host. Those of codes run
+    beside the step; those of hosted references do not, and show in what is added to it.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(args.rounds):
             echo.step_and_drain()

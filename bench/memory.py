@@ -78,18 +78,20 @@ def measure(out, peers):
     plain = peak_bytes()
     os.environ.update(environment(0, out))
     with gossipjob.Gossip(model, optimizer, steps=10**6) as gossip:
-        for _ in range(25):
+        for _ in range(30):
             step()
             gossip.step()
+        worker = gossip._role.worker
+        assert [edge.channel.sweeps > 1 for edge in worker.mesh.edges.values()] == [True] * 3
         report("mixing with three peers")
 
         # The moment is forced, as a join and a checkpoint meet only by chance.
-        worker = gossip._role.worker
         for peer in peers:  # or the newcomer might ask one of them
             peer.kill()
         references = list(worker.mixer._arithmetic._references.values())
         start(4)
         while worker.handover._requests.empty():
+            assert peers[-1].poll() is None
             time.sleep(0.01)
         worker.checkpoint()
         worker.handover.answer(worker.snapshot)

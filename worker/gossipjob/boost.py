@@ -38,22 +38,22 @@ class Booster:
         self.optimizers = [each for each in optimizers if _DIVIDING.search(_kinds(each))]
         self._originals: list[tuple[dict[str, Any], str, Any]] = []
         self._hooks = [each.register_step_pre_hook(self._before_step) for each in self.optimizers]
-        self._hooks += [each.register_step_post_hook(self._restore) for each in self.optimizers]
+        self._hooks += [each.register_step_post_hook(self.restore) for each in self.optimizers]
 
     def close(self) -> None:
-        self._restore()
+        self.restore()
         for hook in self._hooks:
             hook.remove()
 
     def _before_step(self, optimizer: Optimizer, arguments: Any, options: dict[str, Any]) -> Any:
-        self._restore()  # after a step that raised
+        self.restore()  # after a step that raised
         closure: Callable[[], Any] | None = options.get("closure", next(iter(arguments[1:]), None))
         if closure is None:
             self._apply(optimizer)
             return None
 
         def closure_then_boost() -> Any:  # a closure is the script's code, and must see the script's rate
-            self._restore()
+            self.restore()
             loss = closure()
             self._apply(optimizer)
             return loss
@@ -65,7 +65,7 @@ class Booster:
     def _apply(self, optimizer: Optimizer) -> None:
         if self.factor == 1:
             return
-        decoupled = bool(_DECAYING_BY_THE_RATE.search(_kinds(optimizer)))
+        decoupled = getattr(optimizer, "adam_w_mode", _DECAYING_BY_THE_RATE.search(_kinds(optimizer)))
         for group in optimizer.param_groups:
             if self._scale(group, "lr", self.factor) and group.get("decoupled_weight_decay", decoupled):
                 self._scale(group, "weight_decay", 1 / self.factor)  # averaging takes nothing from the decay
@@ -76,7 +76,8 @@ class Booster:
             group[name] = value * factor
         return value is not None
 
-    def _restore(self, *_: object) -> None:
+    def restore(self, *_: object) -> None:
+        """After each step, and before anyone reads the optimizer if a step may have raised."""
         while self._originals:
             group, name, value = self._originals.pop()
             group[name] = value

@@ -169,22 +169,25 @@ class Edge:
 
     def _receive_codes(self) -> None:
         """Apart from `_read`, so that news does not wait behind a long code on a slow link."""
-        device = self._home.weights.device
-        on_gpu = device.type == "cuda"
         while message := self._announced.get():
-            if (terms := message.terms).bits:
-                code = Code.empty(terms.stop - terms.start, terms.bits, torch.device("cpu"), pinned=on_gpu)
-                if rate := self._pipe.receive(code.data):
-                    self._rates.append(rate)
-                    # Most codes share the link with another. The fastest were only timed late.
-                    self.channel.bytes_per_second = sorted(self._rates)[len(self._rates) * 3 // 4]
-                self.traffic.received_bytes += len(code.data)
-                if not code.is_finite():
+            if message.terms.bits:
+                message.code = self._receive_code(message.terms)
+                if not message.code:
                     self.close("non-finite")
                     return
-                message.code = Code(upload(code.data, device), code.bits)
             self.traffic.exchanged_at = time.monotonic()
             message.arrived = True
+
+    def _receive_code(self, terms: Terms) -> Code | None:
+        """On the weights' device. None if it is not finite."""
+        device, host = self._home.weights.device, torch.device("cpu")
+        code = Code.empty(terms.stop - terms.start, terms.bits, host, pinned=device.type == "cuda")
+        if rate := self._pipe.receive(code.data):
+            self._rates.append(rate)
+            # Most codes share the link with another. The fastest were only timed late.
+            self.channel.bytes_per_second = sorted(self._rates)[len(self._rates) * 3 // 4]
+        self.traffic.received_bytes += len(code.data)
+        return Code(upload(code.data, device), code.bits) if code.is_finite() else None
 
 
 def parse_members(records: list[dict[str, Any]]) -> list[Member]:

@@ -4,48 +4,66 @@ A reference is a vector that both ends of an edge hold, to the last bit, near th
 the weights' distance from it, which is small. It starts at zero.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from gossipjob.contract import MAX_PEERS
+from gossipjob.contract import BIT_WIDTHS, MAX_PEERS
 from gossipjob.rules.codec import BLOCK, Code, Rows, decode, encode
 from gossipjob.rules.fusion import Fused
 from gossipjob.rules.weights import Weights
 
+log = logging.getLogger("gossipjob")
+
 # Compiling takes seconds, which a model of fewer blocks would not win back.
 _LEAST_FUSED = 2**15
-# The share of a GPU's memory that references leave free, for the script's later peaks.
-_HEADROOM = 0.1
+# What references leave free for the script's later peaks: a share of the GPU, and bytes a weight for Adam's
+# moments, which first meet the activations in the second step.
+_HEADROOM, _MOMENTS = 0.1, 8
 
 
 class Arithmetic:
     """An `edge` is any number that stands for one. Codes are on the weights' device."""
 
-    def __init__(self, weights: Weights, *, fused: bool | None = None, hosted: bool | None = None) -> None:
-        """By default a large model on a GPU is `fused`, and references are `hosted` if it lacks room."""
+    def __init__(self, weights: Weights, *, shards: int = 1, hosted: bool | None = None) -> None:
+        """References are split over `shards` processes. By default they are `hosted` if a GPU lacks room."""
         self.weights = weights
-        self._hosted = hosted
+        self._shards, self._hosted = shards, hosted
         self._references: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by edge, then by bucket
-        if fused is None:
-            fused = weights.device.type == "cuda" and weights.blocks >= _LEAST_FUSED
-        self._code, self._meet = (Fused(_code), Fused(_meet)) if fused else (_code, _meet)
+        self._fused_widths: list[int] = []
         # Once glibc has seen a large block freed, it stops handing each bucket's pages back to the kernel.
         torch.empty(2**24, dtype=torch.uint8, device="cpu")
+
+    def fuse(self, most_bits: int, *, always: bool = False) -> None:
+        """Compile kernels for a large model on a GPU now. In mid-job, the wait would leave it behind."""
+        device = self.weights.device
+        if not (always or (device.type == "cuda" and self.weights.blocks >= _LEAST_FUSED)):
+            return
+        self._fused_code, self._fused_meet = Fused(_code), Fused(_meet)
+        self._fused_widths = [bits for bits in BIT_WIDTHS if bits <= most_bits][-2:]
+        blocks = self.weights.bucket  # the usual size, for which the compiler tunes
+        values, reference = (torch.zeros(blocks, BLOCK, dtype=torch.float32, device=device) for _ in range(2))
+        for widths in product(self._fused_widths, repeat=2):
+            self._fused_code(values, reference, widths[0])
+            self._fused_meet(reference, *(Code.empty(blocks, bits, device).rows() for bits in widths))
 
     def encode(self, edge: int, start: int, stop: int, bits: int) -> Code:
         """The code of `weights - reference` in a span of blocks."""
         code = Code.empty(stop - start, bits, self.weights.device)
         for blocks, rows, reference in self._walk(edge, start, stop):
-            torch._foreach_copy_(code.rows(rows), self._code(self.weights.read(blocks), reference, bits))
+            work = self._fused_code if self._is_fused(reference, code) else _code
+            torch._foreach_copy_(code.rows(rows), work(self.weights.read(blocks), reference, bits))
         return code
 
     def average(self, edge: int, start: int, own: Code, peer: Code, factor: float) -> None:
         """Add `factor * (peer - own)` to the weights, and the mean of the two codes to the reference."""
         for blocks, rows, reference in self._walk(edge, start, start + own.blocks, changing=True):
-            half_gap = self._meet(reference, own.rows(rows), peer.rows(rows))
+            work = self._fused_meet if self._is_fused(reference, own, peer) else _meet
+            half_gap = work(reference, own.rows(rows), peer.rows(rows))
             if factor:
                 self.weights.add(blocks, half_gap, 2 * factor)
 
@@ -62,6 +80,10 @@ class Arithmetic:
 
     def forget(self, edge: int) -> None:
         self._references.pop(edge, None)
+
+    def _is_fused(self, reference: Tensor, *codes: Code) -> bool:
+        """A single row would be compiled anew."""
+        return all(code.bits in self._fused_widths for code in codes) and len(reference) > 1
 
     def _gaps(self, edge: int, start: int, code: Code) -> Iterator[tuple[slice, Tensor, Tensor]]:
         for blocks, rows, reference in self._walk(edge, start, start + code.blocks):
@@ -84,11 +106,15 @@ class Arithmetic:
             if changing and self._hosted:
                 reference.copy_(visiting, non_blocking=True)
 
+    @torch.inference_mode(False)  # or it could never be changed outside that mode
     def _zeros(self, blocks: int) -> Tensor:
         device = self.weights.device
         on_gpu = device.type == "cuda"
         if self._hosted is None:  # after the first step, when the script's own needs are known
-            self._hosted = on_gpu and _room(device) < MAX_PEERS * self.weights.blocks * BLOCK * 4
+            needed = (4 * MAX_PEERS / self._shards + _MOMENTS) * self.weights.blocks * BLOCK
+            self._hosted = on_gpu and _room(device) < needed
+            if self._hosted:
+                log.info("the GPU lacks room for gossip's references, so they stay in host memory")
         if self._hosted:
             return torch.zeros(blocks, BLOCK, dtype=torch.float32, device="cpu", pin_memory=on_gpu)
         return torch.zeros(blocks, BLOCK, dtype=torch.float32, device=device)

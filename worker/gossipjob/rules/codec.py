@@ -60,7 +60,7 @@ class Code:
     def is_finite(self) -> bool:
         """Whether every value is, of a code on the host."""
         scale, peak = np.abs(self.data.numpy()[: 8 * self.blocks].view(np.float32)).reshape(2, -1).max(1)
-        return float(scale) * 2**self.bits + float(peak) <= torch.finfo(torch.float32).max
+        return bool(float(scale) * 2**self.bits + float(peak) <= torch.finfo(torch.float32).max)
 
 
 def encode(values: Tensor, bits: int) -> Rows:

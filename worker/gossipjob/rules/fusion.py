@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
 
 import torch
+from torch.fx.experimental import _config
 from torch.utils._pytree import tree_leaves
 
 log = logging.getLogger("gossipjob")
@@ -25,8 +26,10 @@ class Fused(Generic[Arguments, Result]):
             if isinstance(tensor, torch.Tensor):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         try:
-            return self._current(*arguments, **options)
-        except torch._dynamo.exc.BackendCompilerFailed as error:  # before any kernel ran
+            # Neither the script's mode nor sizes that match by chance must call for another kernel.
+            with torch.no_grad(), _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+                return self._current(*arguments, **options)
+        except torch._dynamo.exc.TorchDynamoException as error:  # before any kernel ran
             log.warning("mixing is not fused, and so slower: %s", str(error).strip().partition("\n")[0])
             self._current = self._plain
             return self._plain(*arguments, **options)

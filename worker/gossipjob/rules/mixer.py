@@ -79,3 +79,4 @@ class Mixer:
             self.distance = self._arithmetic.distance(channel.key, peer.terms.start, peer.code)
             self._measured_at = self._step
         self.rule.settle(self._arithmetic, channel, own, peer)
+        peer.code = None  # the edge's threads hold the message until the next
