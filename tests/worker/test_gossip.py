@@ -153,6 +153,15 @@ def test_a_loader_keeps_its_collate_function_and_its_processes():
     assert batches(loader, 3) == [[1, 1], [5, 1], [1, 1]]
 
 
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+def test_any_loader_can_be_read_as_a_stream_of_its_batches():
+    assert batches(Doubling(range(9), 2, sampler=[3, 1, 2]), 3, batch_size=None) == [[6, 2], [4], [6, 2]]
+
+
 def test_a_new_call_goes_on_where_the_last_left_off():
     with Gossip(*linear(), steps=6) as gossip:
         seen = Counter()
@@ -199,6 +208,7 @@ def test_a_stream_cycles_and_a_generator_ends_the_loop():
         (iter([]), {}, "stream .* is empty"),
         ([1], {"sampler": [0]}, "takes no `sampler`"),
         (DataLoader([1], 2), {"batch_size": 3}, "batch size of its own"),
+        (Doubling([1]), {}, "Doubling has an `__iter__` of its own"),
         (DataLoader([1], None), {}, "batch_size is None"),
         (DataLoader([1], batch_sampler=[[0]]), {}, "batch_sampler is a list"),
         (

@@ -213,11 +213,12 @@ class Gossip:
         """This worker's batches, through as many epochs as the job takes. `options` are DataLoader's.
 
         A dataset is shuffled by default, with a `seed` that must be the same on all workers. A stream is
-        read in its own order. A DataLoader brings its dataset, batch size, kind of order and options.
+        read in its own order. A DataLoader brings its dataset, batch size, kind of order and options; with
+        a `batch_size` of None, it is read as a stream of ready batches.
         """
         role = self._role
         arguments: dict[str, Any] = {"dataset": dataset, "batch_size": batch_size}
-        if isinstance(dataset, DataLoader):
+        if isinstance(dataset, DataLoader) and batch_size is not None:
             arguments = loaders.arguments_of(dataset)
             if batch_size not in (1, arguments["batch_size"]):
                 raise GossipError(f"the DataLoader has a batch size of its own. Leave out {batch_size}.")

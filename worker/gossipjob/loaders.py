@@ -28,6 +28,8 @@ _KEPT = (
 
 def arguments_of(loader: DataLoader[Any]) -> dict[str, Any]:
     """The arguments with which `gossip.batches` gives batches like the loader's."""
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise _refusal(f"{type(loader).__name__} has an `__iter__` of its own, which would be left out")
     arguments = {name: getattr(loader, name) for name in ("dataset", "batch_size", "drop_last", *_KEPT)}
     if isinstance(loader.dataset, IterableDataset):
         return arguments
