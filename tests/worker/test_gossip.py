@@ -224,6 +224,14 @@ def test_data_that_cannot_be_shared_out_is_refused(dataset, options, complaint):
         batches(dataset, 1, **options)
 
 
+def test_torchrun_is_refused_unless_it_starts_one_process_or_the_workers_can_meet():
+    torchrun = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "4"}
+    with pytest.raises(GossipError, match=r"torchrun has started 4 processes.*gossipjob run"):
+        Settings.read(torchrun)
+    assert Settings.read(torchrun | {"WORLD_SIZE": "1"}).workers == 1
+    assert Settings.read(torchrun | {"GOSSIP_WORKERS": "4", "GOSSIP_LISTEN": ":1"}).workers == 4
+
+
 def test_settings_are_read_as_people_type_them():
     environment = {
         "GOSSIP_PEERS": " a:1, [::1]:2,::1:3 b:4,\n",

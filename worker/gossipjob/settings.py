@@ -57,6 +57,10 @@ class Settings:
     def rank(self) -> int:
         return self.index * self.processes + self.process
 
+    @property
+    def world_size(self) -> int:
+        return self.workers * self.processes
+
     @classmethod
     def read(cls, environment: Mapping[str, str] = os.environ, **from_script: object) -> Self:
         """The environment wins over the script, as whoever starts a worker knows its surroundings."""
@@ -75,6 +79,12 @@ class Settings:
         settings = cls(**values)
         if (settings.workers > 1 or settings.peers) and not settings.listen:
             raise GossipError(f"a job of several workers needs {Env.LISTEN}, the host:port to listen on.")
+        by_torchrun = "TORCHELASTIC_RUN_ID" in environment and environment.get("WORLD_SIZE", "1") != "1"
+        if by_torchrun and not settings.listen:
+            raise GossipError(
+                f"torchrun has started {environment['WORLD_SIZE']} processes, and each would train a model "
+                "of its own. Start the script with `gossipjob run --workers N`."
+            )
         if settings.index and not settings.peers:
             raise GossipError(f"worker {settings.index} needs {Env.PEERS}, another worker's host:port.")
         if settings.process >= settings.processes or (settings.processes > 1 and not settings.meeting):
