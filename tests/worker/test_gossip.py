@@ -22,7 +22,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from gossipjob import Gossip, GossipError
+from gossipjob import Gossip, GossipError, world_size
 from gossipjob.settings import Address, Settings
 
 
@@ -230,6 +230,13 @@ def test_torchrun_is_refused_unless_it_starts_one_process_or_the_workers_can_mee
         Settings.read(torchrun)
     assert Settings.read(torchrun | {"WORLD_SIZE": "1"}).workers == 1
     assert Settings.read(torchrun | {"GOSSIP_WORKERS": "4", "GOSSIP_LISTEN": ":1"}).workers == 4
+
+
+def test_the_world_size_is_known_before_there_is_a_gossip(monkeypatch):
+    assert world_size() == 1
+    for name, value in {"WORKERS": "3", "LISTEN": ":1", "PROCESSES": "2", "MEETING": "file"}.items():
+        monkeypatch.setenv(f"GOSSIP_{name}", value)
+    assert world_size() == 6
 
 
 def test_settings_are_read_as_people_type_them():

@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from gossipjob.errors import GossipError
+from gossipjob.settings import world_size
 
 if TYPE_CHECKING:
     from gossipjob.gossip import Gossip
     from gossipjob.trainer import StepResult, Trainer
 
-__all__ = ["Gossip", "GossipError", "StepResult", "Trainer"]
+__all__ = ["Gossip", "GossipError", "StepResult", "Trainer", "world_size"]
 
 _MODULES = {"Gossip": "gossip", "StepResult": "trainer", "Trainer": "trainer"}
 

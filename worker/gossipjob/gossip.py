@@ -125,7 +125,7 @@ class Gossip:
     @property
     def world_size(self) -> int:
         """As under DDP: how many processes the job started with."""
-        return self._joined.ledger.world_size if self._joined else self.workers * self.processes
+        return self._joined.ledger.world_size if self._joined else self._settings.world_size
 
     @property
     def job_step(self) -> int:

@@ -95,6 +95,11 @@ class Settings:
         return settings
 
 
+def world_size() -> int:
+    """How many processes the job starts with, for a script that needs it before it has a `Gossip`."""
+    return Settings.read().world_size
+
+
 def _checked(parse: Callable[[str], Any], allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
     def checked(text: str) -> Any:
         if not allowed(value := parse(text)):
