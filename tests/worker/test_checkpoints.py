@@ -149,6 +149,28 @@ def test_any_checkpoint_resumes_on_purpose_with_new_settings(monkeypatch):
         train("short", steps=2)
 
 
+def rates_with_schedulers_in_state(out, rate, stop_at=None):
+    model, rates = nn.Linear(4, 1), []
+    first, second = (torch.optim.SGD([parameter], rate) for parameter in model.parameters())
+    schedulers = [lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in (first, second)]
+    state = {"second": second, "first's": schedulers[0], "second's": schedulers[1]}
+    with suppress(KeyboardInterrupt), Gossip(model, first, steps=6, state=state, out=out) as job:
+        while not job.done:
+            rates.append([optimizer.param_groups[0]["lr"] for optimizer in (first, second)])
+            for each in (first, second, *schedulers, job):
+                each.step()
+            if job.job_step == stop_at:
+                raise KeyboardInterrupt
+    return rates
+
+
+def test_optimizers_and_schedulers_in_state_resume_on_purpose_at_the_scripts_rates(monkeypatch):
+    rates_with_schedulers_in_state("old", 1.0, stop_at=3)
+    fresh = rates_with_schedulers_in_state("fresh", 0.1)
+    monkeypatch.setenv("GOSSIP_RESUME", str(checkpoints("old")[0]))
+    assert rates_with_schedulers_in_state("new", 0.1) == fresh[3:]
+
+
 def test_a_checkpoint_of_format_1_resumes(monkeypatch):
     """The file was written by `train("out", stop_at=7)`. Users have files like it, so never make it anew."""
     monkeypatch.setattr(sys, "argv", ["script"])

@@ -113,7 +113,11 @@ class Replica:
         moments.restore(self.optimizer, state["optimizer"], names, keep_settings=keep_settings)
         for name, each in self._state.items():
             if isinstance(each, Optimizer) and name in user:
-                moments.restore(each, user.pop(name), names)
+                moments.restore(each, user.pop(name), names, keep_settings=keep_settings)
+            elif keep_settings and _counts_ticks(each) and name in user:
+                _allow_early_ticks()
+                for _ in range(each.last_epoch, user.pop(name)["last_epoch"]):
+                    each.step()
         if self._scheduler and state["scheduler"] and not keep_settings:
             self._scheduler.load_state_dict(self._scheduler.state_dict() | state["scheduler"])
             self._ticks, self._last_epoch = state["ticks"], getattr(self._scheduler, "last_epoch", None)
@@ -141,8 +145,7 @@ class Replica:
                 "the script steps the scheduler, and so does Gossip. Remove `scheduler.step()`."
             )
         if self._ticks == 0 < job_step:
-            # Ticking before the optimizer's first step is right after an overflow or a late start.
-            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            _allow_early_ticks()
         for _ in range(self._ticks, job_step):
             self._scheduler.step()
             self._ticks += 1
@@ -170,6 +173,16 @@ class Replica:
         extras = {name: value for name, value in self.weights().items() if not isinstance(value, Tensor)}
         groups = self.optimizer.state_dict()["param_groups"]
         Snapshot.of({"model": extras, "user": self._user_state(), "optimizer": groups})
+
+
+def _counts_ticks(value: object) -> bool:
+    by_ticks = isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+    return by_ticks and hasattr(value, "last_epoch")
+
+
+def _allow_early_ticks() -> None:
+    """Ticking before the optimizer's first step is right after an overflow, a late start or a resume."""
+    warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
 
 
 def _restored(value: Any, saved: Any) -> Any:
