@@ -18,6 +18,7 @@ PRELUDE = """
 import os, signal, subprocess, sys, time
 rank = int(os.environ["GOSSIP_PROCESS"])
 def leave(*_):
+    time.sleep(0 if rank else float(os.environ.get("SAVE_SECONDS", 0)))
     os.write(2, b"saved\\n")
     os._exit(143)
 signal.signal(signal.SIGTERM, leave)
@@ -25,17 +26,17 @@ os.write(1, b"up\\n")
 """
 
 
-def spawn(*command, env=SHARED):
-    arguments = [sys.executable, "-m", "gossipjob.spawn", "--procs", "2", "--", *command]
+def spawn(*command, env=SHARED, spawner=("-m", "gossipjob.spawn")):
+    arguments = [sys.executable, *spawner, "--procs", "2", "--", *command]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(
         arguments, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | env, text=True, **pipes
     )
 
 
-def started(script):
+def started(script, **options):
     """Both processes are past the prelude. `sys.stdin.read()` in the script waits for `communicate`."""
-    process = spawn(sys.executable, "-c", PRELUDE + script)
+    process = spawn(sys.executable, "-c", PRELUDE + script, **options)
     assert [process.stdout.readline() for _ in range(2)] == ["up\n"] * 2
     return process
 
@@ -85,9 +86,17 @@ def test_no_process_outlives_a_killed_parent():
     process.communicate(timeout=60)  # the pipes close with the last process
 
 
-def test_sigterm_reaches_every_process():
-    process = started("time.sleep(600)")
+def test_a_save_that_was_asked_for_takes_as_long_as_it_needs():
+    hasty = ["-c", "from gossipjob import spawn; spawn.LEAVE_SECONDS = 0; spawn.main()"]
+    process = started("time.sleep(600)", env=SHARED | {"SAVE_SECONDS": "2"}, spawner=hasty)
     process.send_signal(signal.SIGTERM)
+    assert process.communicate(timeout=60)[1].splitlines()[:2] == ["saved", "saved"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_stop_reaches_every_process_as_sigterm(number):
+    process = started("time.sleep(600)")
+    process.send_signal(number)
     _, errors = process.communicate(timeout=60)
     assert (process.returncode, errors.splitlines()[:2]) == (143, ["saved", "saved"])
 

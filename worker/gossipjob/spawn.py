@@ -16,7 +16,7 @@ from threading import Thread
 from gossipjob.contract import EXIT_TERMINATED, Env, error_line
 from gossipjob.orphans import die_with_parent
 
-LEAVE_SECONDS = 120  # Once one process has left on a signal, the others have this long to save and leave.
+LEAVE_SECONDS = 120  # Once one process has left on a signal of its own, the others have this long to save.
 GPUS = "CUDA_VISIBLE_DEVICES"
 
 
@@ -37,25 +37,31 @@ def environment(shared: Mapping[str, str], process: int, processes: int, meeting
 
 def run(command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> int:
     processes: list[Popen[bytes]] = []
-    signals: list[int] = []
+    stopped = False
 
-    def tell_all(number: int, *_: object) -> None:
-        signals.append(number)
+    def tell_all(number: int) -> None:
         for process in processes:
             process.send_signal(number)
 
-    signal.signal(signal.SIGTERM, tell_all)
-    signal.signal(signal.SIGINT, tell_all)
+    def stop(*_: object) -> None:
+        nonlocal stopped
+        stopped = True
+        tell_all(signal.SIGTERM)  # Ctrl-C has reached them already, and a second would cut their save short
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
     processes.extend(
         Popen(command, env=env, stderr=PIPE, bufsize=0, preexec_fn=die_with_parent) for env in environments
     )
-    if signals:  # it came before all were there to hear it
-        tell_all(signals[0])
+    if stopped:  # before all were there to hear it
+        stop()
     with ThreadPoolExecutor(len(processes)) as pool:
         endings = [pool.submit(_follow, number, process) for number, process in enumerate(processes)]
         failures = (ending.result() for ending in as_completed(endings) if ending.result()[0])
         code, last_words = next(failures, (0, ""))
-        if signals or code == EXIT_TERMINATED:
+        if stopped:  # whoever did that sets the deadline, as a pod's grace period does
+            wait(endings)
+        elif code == EXIT_TERMINATED:
             tell_all(signal.SIGTERM)
             wait(endings, timeout=LEAVE_SECONDS)
         tell_all(signal.SIGKILL)
