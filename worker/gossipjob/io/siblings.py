@@ -148,7 +148,11 @@ class Siblings:
             raise GossipError("several GPUs in a worker need a torch that has NCCL. Use one GPU a worker.")
         options = _dist.ProcessGroupNCCL.Options()
         options._timeout = _PATIENCE
-        return _dist.ProcessGroupNCCL(store, self.number, self.count, options)
+        group = _dist.ProcessGroupNCCL(store, self.number, self.count, options)
+        # NCCL connects in its first call, where the host waits for all. That must not be in a backward pass
+        # which another process skips, and a GPU that cannot take part should fail before the worker joins.
+        group.allreduce([torch.zeros(1, device=self.device)]).wait()
+        return group
 
 
 @contextmanager
