@@ -75,6 +75,13 @@ def test_only_a_clean_exit_finishes_the_job(error, finishes):
     assert Path("out/model.safetensors").exists() == finishes
 
 
+def test_a_sum_over_processes_that_have_parted_is_refused():
+    with Gossip(*linear(), steps=1) as gossip:
+        assert gossip.sum_over_processes(3) == 3
+    with pytest.raises(GossipError, match="inside the `with` block only"):
+        gossip.sum_over_processes(3)
+
+
 def test_a_second_job_in_one_script_is_not_passed_off_as_the_first(monkeypatch):
     monkeypatch.setenv("GOSSIP_RUN", "one run")
     monkeypatch.setenv("GOSSIP_OUT", str(Path("out").absolute()))

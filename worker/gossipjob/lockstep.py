@@ -40,6 +40,7 @@ class Lockstep:
         self, model: nn.Module, optimizer: Optimizer, masters: Mapping[Tensor, Tensor], siblings: Siblings
     ) -> None:
         self.broken_off = False  # one process's loop has ended before another's
+        self._closed = False
         self._siblings = siblings
         self._gradients: Gradients | None = None
         self._buffers: list[tuple[nn.Module, str]] = []
@@ -55,6 +56,7 @@ class Lockstep:
             ]
 
     def close(self) -> None:
+        self._closed = True
         if self._gradients:
             self._gradients.close()
             self._gradients = None
@@ -67,6 +69,8 @@ class Lockstep:
             self._gradients.average()
 
     def sum(self, value: float) -> float:
+        if self._closed:  # with one process too, so that a script fails the same way on a laptop
+            raise GossipError("sum_over_processes works inside the `with` block only, and not in `export`.")
         return float(sum(self._meet(_Place.SUM, float(value)))) if self._gradients else value
 
     def step(self, own: Note) -> list[Note] | None:
