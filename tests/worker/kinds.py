@@ -198,7 +198,7 @@ def train(names, steps, *, interrupt_at=None, seed=0, **options):
     state = {name: optimizers[name] for name in others}
     with gossipjob.Gossip(model, optimizers[first], steps=steps, state=state, **options) as gossip:
         while not gossip.done:
-            x = inputs(gossip.job_step, gossip.index if gossip.workers > 1 else None)
+            x = inputs(gossip.job_step, gossip.rank if gossip.world_size > 1 else None)
             for name, optimizer in optimizers.items():
                 for group, peak in zip(optimizer.param_groups, peaks[name], strict=True):
                     group["lr"] = peak * (1 - gossip.progress)
@@ -206,7 +206,7 @@ def train(names, steps, *, interrupt_at=None, seed=0, **options):
             gossip.step()
             if gossip.job_step == interrupt_at:
                 raise KeyboardInterrupt  # which saves a checkpoint
-    scripts.save(f"last-{gossip.index}", {key: each.contiguous() for key, each in model.state_dict().items()})
+    scripts.save(f"last-{gossip.rank}", {key: each.contiguous() for key, each in model.state_dict().items()})
     return model
 
 

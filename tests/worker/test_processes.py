@@ -20,7 +20,7 @@ from gossipjob.rules.arithmetic import Arithmetic
 from gossipjob.rules.weights import Weights
 from gossipjob.settings import Settings
 from gossipjob.shards import Shards
-from tests.worker import scripts
+from tests.worker import kinds, scripts
 from tests.worker.job import CONTEXT, Job, eventually
 
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
@@ -112,6 +112,13 @@ def test_two_processes_equal_one_with_twice_the_batch(job, awkward_alone, style,
     torch.testing.assert_close(job.model(), awkward_alone, atol=1e-5, rtol=0)
     assert lines(job, "trail-0") == lines(job, "trail-1")
     assert (job.summary()["rounds"], job.summary()["worker_steps"]) == (rounds, 6)
+
+
+def test_two_processes_that_each_see_half_of_a_task_teach_every_kind_of_model_all_of_it(job):
+    finish(start(job, 0, 1, script=kinds.train, names=list(kinds.MODELS), steps=100))
+    untrained, trained, x = kinds.build(kinds.MODELS), kinds.build(kinds.MODELS), kinds.inputs(100, size=512)
+    trained.load_state_dict(job.model())
+    assert [name for name in kinds.MODELS if trained[name].loss(x) > 0.05 * untrained[name].loss(x)] == []
 
 
 def overlapping():
