@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from gossipjob import finishing, joining, openings
 from gossipjob.contract import Phase
@@ -31,39 +30,39 @@ _CHECK_EVERY_SECONDS = 10
 
 
 class FirstProcess:
-    def __init__(self, worker: Worker, telemetry: Telemetry, scheduler: LRScheduler | None) -> None:
+    def __init__(self, worker: Worker, telemetry: Telemetry) -> None:
         self.me = worker.mesh.me
         self.members: list[Member] = []  # those who train
         self.done = False
         self.late = False  # the job had finished before this worker came
-        self._worker = worker
+        self.worker = worker
         self._made_model: bool | None = None  # None until the job has finished
-        self._schedules = Schedules(worker, scheduler)
+        self._schedules = Schedules(worker)
         self._twins = openings.Twins(worker)
         self._telemetry = telemetry
 
     @property
     def ledger(self) -> Ledger:
-        return self._worker.ledger
+        return self.worker.ledger
 
     @property
     def leader(self) -> bool:
-        worker = self._worker
+        worker = self.worker
         return worker.is_first(worker.mesh.me.phase) if self._made_model is None else self._made_model
 
     @property
     def terminated(self) -> bool:
-        return self._worker.terminated
+        return self.worker.terminated
 
     @terminated.setter
     def terminated(self, value: bool) -> None:
-        self._worker.terminated = value
+        self.worker.terminated = value
 
     def spend(self, activity: str) -> None:
-        self._worker.vitals.spend(activity)
+        self.worker.vitals.spend(activity)
 
     def join(self) -> None:
-        worker = self._worker
+        worker = self.worker
         with self._in_charge():
             self.late = not joining.join(worker)
             if self.late:
@@ -84,7 +83,7 @@ class FirstProcess:
         loss: Tensor | float | None,
         grad_norm: Tensor | float | None,
     ) -> None:
-        worker, vitals = self._worker, self._worker.vitals
+        worker, vitals = self.worker, self.worker.vitals
         if not vitals.steps:
             self._twins.begin([note.opening for note in notes])
         if any(note.terminated for note in notes):
@@ -104,7 +103,7 @@ class FirstProcess:
             self._check()
 
     def finish(self, export: finishing.Export | None, *, broken_off: bool) -> None:
-        worker = self._worker
+        worker = self.worker
         with self._in_charge():
             if broken_off:  # so some processes have taken a step more than others
                 worker.share_state()
@@ -116,7 +115,7 @@ class FirstProcess:
 
     def abandon(self, error: BaseException) -> None:
         """The script has raised an exception. The other processes may be anywhere, so they get no orders."""
-        worker = self._worker
+        worker = self.worker
         # SIGTERM to the whole process group kills a DataLoader's children, which raises.
         if worker.terminated and worker.mesh.me.phase == Phase.STEPPING:
             worker.siblings.part()
@@ -125,7 +124,7 @@ class FirstProcess:
             finishing.save_now(worker)
 
     def report(self, values: Mapping[str, Tensor | float | str]) -> None:
-        vitals = self._worker.vitals
+        vitals = self.worker.vitals
         if len(values.keys() | vitals.reported.keys()) > _MOST_REPORTED:
             raise GossipError(
                 f"gossip.report takes {_MOST_REPORTED} names at most, as each is a time series."
@@ -136,7 +135,7 @@ class FirstProcess:
 
     @contextmanager
     def _in_charge(self) -> Iterator[None]:
-        worker, siblings = self._worker, self._worker.siblings
+        worker, siblings = self.worker, self.worker.siblings
         try:
             yield
         except SystemExit:  # after SIGTERM
@@ -151,7 +150,7 @@ class FirstProcess:
             )
 
     def _is_done(self) -> bool:
-        finished = self.late or self._made_model is not None or self._worker.checkpoints.saw_model
+        finished = self.late or self._made_model is not None or self.worker.checkpoints.saw_model
         return finished or self.ledger.spent
 
     def _check(self) -> None:
@@ -162,7 +161,7 @@ class FirstProcess:
         log.info("step %d of %d%s, %d peers", now.job_step, self.ledger.steps, loss, now.peers)
 
     def _summarise(self, fresh: Mapping[str, object]) -> None:
-        worker, ledger = self._worker, self._worker.ledger
+        worker, ledger = self.worker, self.worker.ledger
         worker.vitals.flush()
         reported = {name: _json_value(value) for name, value in worker.vitals.reported.items()}
         facts = {

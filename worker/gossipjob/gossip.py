@@ -93,8 +93,7 @@ class Gossip:
             state={} if state is None else state,
             masters=masters or {},
         )
-        self._model, self._steps, self._max_grad_norm = model, steps, max_grad_norm
-        self._scheduler, self._masters, self._export = scheduler, masters or {}, export
+        self._steps, self._max_grad_norm, self._export = steps, max_grad_norm, export
         self._joined: FirstProcess | OtherProcess | None = None
         self._finished = False
 
@@ -143,7 +142,7 @@ class Gossip:
     @property
     def leader(self) -> bool:
         """True in one process, which changes if it dies. After the block, in the one that saved the model."""
-        return isinstance(role := self._role, FirstProcess) and role.leader
+        return self._role.leader
 
     @property
     def job_id(self) -> str:
@@ -163,13 +162,13 @@ class Gossip:
         replica, settings = self._replica, self._settings
         with ExitStack() as closing:
             siblings = self._siblings = Siblings(settings, next(iter(replica.trained.values())).device)
-            self._lockstep = Lockstep(self._model, replica.optimizer, self._masters, siblings)
+            self._lockstep = Lockstep(replica, siblings)
             closing.callback(self._lockstep.close)
             self._booster = Booster(replica.optimizers if settings.boost else [])
             closing.callback(self._booster.close)
             role = OtherProcess(replica, settings, siblings) if settings.process else self._be_first(closing)
             closing.enter_context(_noting_sigterm(role))
-            self._opening = Opening(self._model)
+            self._opening = Opening(replica.model)
             closing.callback(self._opening.close)
             role.join()
             self._joined, self._feeds = role, Feeds(role, settings)
@@ -192,10 +191,7 @@ class Gossip:
                 role.abandon(error)
                 return
             self._lockstep.end()
-            if isinstance(role, FirstProcess):
-                role.finish(self._export, broken_off=self._lockstep.broken_off)
-            else:
-                role.serve()
+            role.finish(self._export, broken_off=self._lockstep.broken_off)
             self._siblings.close()
             self._finished = True
             if self._settings.run or self._settings.peers:  # else the output itself refuses a second job
@@ -261,7 +257,7 @@ class Gossip:
         self._opening.close()
         batches = {key: feed.trained() for key, feed in feeds.items()}
         if notes := self._lockstep.step(own):
-            role.step(notes, batches, loss, grad_norm) if isinstance(role, FirstProcess) else role.step()
+            role.step(notes, batches, loss, grad_norm)
         self._set_boost()
         role.spend("gossip")
 
@@ -270,8 +266,7 @@ class Gossip:
 
         In a worker of several processes, only the first one's count.
         """
-        if isinstance(role := self._role, FirstProcess):
-            role.report(values)
+        self._role.report(values)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes inside only accumulate, and spare this worker's processes an all-reduce."""
@@ -312,7 +307,7 @@ class Gossip:
             registry = CollectorRegistry()
             registry.register(self._telemetry)
             closing.callback(serve_http(self._settings.metrics, registry, self._telemetry.reading).close)
-        return FirstProcess(worker, self._telemetry, self._scheduler)
+        return FirstProcess(worker, self._telemetry)
 
 
 @contextmanager

@@ -14,11 +14,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import Variable
 from torch.optim import Optimizer
 
 from gossipjob.io.siblings import Siblings
+from gossipjob.replica import Replica
 
 _BUCKET_BYTES = 25 * 2**20
 # What a process holds for a parameter. The highest over the processes decides what all do.
@@ -29,19 +30,12 @@ Marks = list[int]
 
 
 class Gradients:
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        masters: Mapping[Tensor, Tensor],
-        siblings: Siblings,
-        meet: Callable[[Marks], list[Marks]],
-    ) -> None:
+    def __init__(self, replica: Replica, siblings: Siblings, meet: Callable[[Marks], list[Marks]]) -> None:
         """`meet` waits until the other processes are averaging too, and trades marks with them."""
         self._siblings, self._meet = siblings, meet
-        parameters: list[Tensor] = [each for each in model.parameters() if each.requires_grad]
+        parameters: list[Tensor] = [each for each in replica.model.parameters() if each.requires_grad]
         self._buckets = _bucketed(parameters[::-1])  # in about the order in which backward fills them
-        self._of_masters = _bucketed([masters[each] for each in parameters if each in masters])
+        self._of_masters = _bucketed([replica.masters[each] for each in parameters if each in replica.masters])
         self._started = 0  # all must start their buckets in one order, whatever their backward does
         self._in_backward = False
         self._accumulating = False
@@ -51,7 +45,7 @@ class Gradients:
             for bucket in self._buckets
             for parameter in bucket.parameters
         ]
-        self._hooks.append(optimizer.register_step_pre_hook(self._before_update))
+        self._hooks.append(replica.optimizer.register_step_pre_hook(self._before_update))
 
     def close(self) -> None:
         for hook in self._hooks:

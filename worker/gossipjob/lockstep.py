@@ -4,19 +4,18 @@ They meet before whatever they do together, and each says what it has come for. 
 differently on one of them gets an error, where bare collectives would hang or mix up their messages.
 """
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, dataclass
 from enum import StrEnum
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 
 from gossipjob.errors import GossipError
 from gossipjob.gradients import Gradients
 from gossipjob.io.siblings import Siblings
+from gossipjob.replica import Replica
 
 
 class _Place(StrEnum):
@@ -36,21 +35,17 @@ class Note:
 
 
 class Lockstep:
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, masters: Mapping[Tensor, Tensor], siblings: Siblings
-    ) -> None:
+    def __init__(self, replica: Replica, siblings: Siblings) -> None:
         self.broken_off = False  # one process's loop has ended before another's
         self._closed = False
         self._siblings = siblings
         self._gradients: Gradients | None = None
         self._buffers: list[tuple[nn.Module, str]] = []
         if siblings.count > 1:
-            self._gradients = Gradients(
-                model, optimizer, masters, siblings, partial(self._meet, _Place.BACKWARD)
-            )
+            self._gradients = Gradients(replica, siblings, partial(self._meet, _Place.BACKWARD))
             self._buffers = [
                 (module, name)
-                for module in model.modules()
+                for module in replica.model.modules()
                 for name, _ in module.named_buffers(recurse=False)
                 if name not in module._non_persistent_buffers_set
             ]

@@ -13,8 +13,9 @@ from gossipjob.shards import Shards
 
 
 class OtherProcess:
-    """Has the attributes of `FirstProcess`, as that last told them."""
+    """Has the attributes of `FirstProcess`, as that last told them, and its methods."""
 
+    leader = False
     ledger: Ledger
     me: Member
     members: list[Member]
@@ -29,21 +30,27 @@ class OtherProcess:
     def spend(self, activity: str) -> None:
         """The first process keeps the time for all."""
 
+    def report(self, values: object) -> None:
+        """Only the first process has metrics and writes the summary."""
+
     def join(self) -> None:
-        self.serve()
+        self._obey()
         diversify_randomness(self._settings, self.ledger.work)
 
-    def step(self) -> None:
-        self.serve()
+    def step(self, *_: object) -> None:
+        self._obey()
         self._replica.copy_masters_to_model()
         self._replica.move_schedule(self.ledger.job_step)
+
+    def finish(self, export: object, *, broken_off: bool) -> None:
+        self._obey()
 
     def abandon(self, error: BaseException) -> None:
         """An exception after SIGTERM comes of the signal, as when it kills a DataLoader's children."""
         if self.terminated:
             raise SystemExit(EXIT_TERMINATED) from error
 
-    def serve(self) -> None:
+    def _obey(self) -> None:
         while True:
             verb, tensors, details = self._siblings.next_order()
             match verb:

@@ -32,10 +32,10 @@ class Replica:
     ) -> None:
         self.optimizer = optimizer
         self.scaler = scaler if scaler and scaler.is_enabled() else None
-        self._model = model
-        self._scheduler = scheduler
+        self.model = model
+        self.scheduler = scheduler
         self._state = state
-        self._masters = masters
+        self.masters = masters
         self._halves = [half for half in masters if half.requires_grad]
         self._ticks = 0
         self._last_epoch = getattr(scheduler, "last_epoch", None)
@@ -74,9 +74,9 @@ class Replica:
 
     def weights(self) -> dict[str, Any]:
         """The model's `state_dict`, with master weights in place and an uncompiled model's names."""
-        entries = self._model.state_dict(keep_vars=True).items()
+        entries = self.model.state_dict(keep_vars=True).items()
         return {
-            plain(name): self._masters.get(value, value).detach() if isinstance(value, Tensor) else value
+            plain(name): self.masters.get(value, value).detach() if isinstance(value, Tensor) else value
             for name, value in entries
         }
 
@@ -89,18 +89,18 @@ class Replica:
         return {name: each for name, each in self.tensors().items() if each.data_ptr() not in mixed}
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
-        entries = self._model.state_dict(keep_vars=True)
+        entries = self.model.state_dict(keep_vars=True)
         for name, value in entries.items():
             entries[name] = weights.get(plain(name), value)
-            if isinstance(value, Tensor) and value in self._masters:
-                self._masters[value].detach().copy_(entries[name])
-        self._model.load_state_dict(entries)
+            if isinstance(value, Tensor) and value in self.masters:
+                self.masters[value].detach().copy_(entries[name])
+        self.model.load_state_dict(entries)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.weights(),
             "optimizer": moments.state_of(self.optimizer, self._parameters.names()),
-            "scheduler": self._scheduler and savable_part(self._scheduler.state_dict()),
+            "scheduler": self.scheduler and savable_part(self.scheduler.state_dict()),
             "ticks": self._ticks,
             "scaler": self.scaler and self.scaler.state_dict(),
             "user": self._user_state(),
@@ -118,9 +118,9 @@ class Replica:
                 _allow_early_ticks()
                 for _ in range(each.last_epoch, user.pop(name)["last_epoch"]):
                     each.step()
-        if self._scheduler and state["scheduler"] and not keep_settings:
-            self._scheduler.load_state_dict(self._scheduler.state_dict() | state["scheduler"])
-            self._ticks, self._last_epoch = state["ticks"], getattr(self._scheduler, "last_epoch", None)
+        if self.scheduler and state["scheduler"] and not keep_settings:
+            self.scheduler.load_state_dict(self.scheduler.state_dict() | state["scheduler"])
+            self._ticks, self._last_epoch = state["ticks"], getattr(self.scheduler, "last_epoch", None)
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         _restored(self._state, user)
@@ -135,21 +135,21 @@ class Replica:
     def copy_masters_to_model(self) -> None:
         if self._halves:
             with torch.no_grad():
-                torch._foreach_copy_(self._halves, [self._masters[half] for half in self._halves])
+                torch._foreach_copy_(self._halves, [self.masters[half] for half in self._halves])
 
     def move_schedule(self, job_step: int) -> None:
-        if self._scheduler is None:
+        if self.scheduler is None:
             return
-        if getattr(self._scheduler, "last_epoch", None) != self._last_epoch:
+        if getattr(self.scheduler, "last_epoch", None) != self._last_epoch:
             raise GossipError(
                 "the script steps the scheduler, and so does Gossip. Remove `scheduler.step()`."
             )
         if self._ticks == 0 < job_step:
             _allow_early_ticks()
         for _ in range(self._ticks, job_step):
-            self._scheduler.step()
+            self.scheduler.step()
             self._ticks += 1
-        self._last_epoch = getattr(self._scheduler, "last_epoch", None)
+        self._last_epoch = getattr(self.scheduler, "last_epoch", None)
 
     def check_parameters(self) -> None:
         """Parameters that began to train after the start would drift apart unmixed."""
@@ -165,7 +165,7 @@ class Replica:
 
     def _check(self) -> None:
         """What cannot be saved must fail now, not at the first checkpoint or the end."""
-        if isinstance(self._scheduler, ReduceLROnPlateau):
+        if isinstance(self.scheduler, ReduceLROnPlateau):
             raise GossipError("ReduceLROnPlateau needs a metric. Step it yourself, and pass it in `state=`.")
         for name, tensor in self.tensors().items():
             if tensor.layout != torch.strided:

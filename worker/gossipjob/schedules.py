@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from torch import Tensor
-from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, CyclicLR, LRScheduler
+from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, CyclicLR
 
 from gossipjob.rules.rates import Rates, RateWatch
 from gossipjob.worker import Worker
@@ -13,9 +13,9 @@ log = logging.getLogger("gossipjob")
 
 
 class Schedules:
-    def __init__(self, worker: Worker, scheduler: LRScheduler | None) -> None:
+    def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._may_collapse = not isinstance(scheduler, CosineAnnealingWarmRestarts | CyclicLR | None)
+        self._may_collapse = not isinstance(worker.replica.scheduler, CosineAnnealingWarmRestarts | CyclicLR | None)
         self._peak = 0.0
         self._watch: RateWatch | None = RateWatch()
 
