@@ -361,6 +361,30 @@ def test_a_step_that_one_process_skips_is_an_error_and_no_hang(job):
         assert "out of step" in each.log.read_text()
 
 
+def clipping(stands_in):
+    """Process 1 leaves out its backward pass, as a script does after a loss that is not finite."""
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with Gossip(model, optimizer, steps=1) as gossip:
+        if not gossip.process:
+            model(torch.ones(4)).backward()
+        elif stands_in:
+            gossip.average_gradients()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        gossip.step()
+        write("weights", fingerprint(model))
+
+
+def test_a_backward_pass_that_one_process_skips_is_an_error_as_it_would_not_clip(job):
+    for each in start(job, 0, 1, script=clipping, stands_in=False):
+        assert each.exit_code() == 1
+        assert "gossip.average_gradients()" in each.log.read_text()
+    finish(start(job, 0, 1, script=clipping, stands_in=True))
+    first, second = lines(job, "weights")
+    assert first == second
+
+
 @pytest.mark.parametrize(("seed_by", "warned"), [(None, False), ("rank", False), ("index", True)])
 def test_processes_that_draw_the_same_batches_are_warned(job, seed_by, warned):
     finish(processes := start(job, 0, 1, script=own_loop, seed_by=seed_by))

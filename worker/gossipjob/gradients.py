@@ -27,11 +27,12 @@ _NOTHING, _SPARSE, _DENSE = range(3)
 
 Marks = list[int]
 """For each bucket, whether it must be sent again, and then what is held for each of its parameters."""
+Meet = Callable[[Marks, bool], list[Marks]]
+"""Waits until the other processes are averaging too, and trades marks. True in the optimizer's step."""
 
 
 class Gradients:
-    def __init__(self, replica: Replica, siblings: Siblings, meet: Callable[[Marks], list[Marks]]) -> None:
-        """`meet` waits until the other processes are averaging too, and trades marks with them."""
+    def __init__(self, replica: Replica, siblings: Siblings, meet: Meet) -> None:
         self._siblings, self._meet = siblings, meet
         parameters: list[Tensor] = [each for each in replica.model.parameters() if each.requires_grad]
         self._buckets = _bucketed(parameters[::-1])  # in about the order in which backward fills them
@@ -76,10 +77,10 @@ class Gradients:
             bucket.finish(self._siblings, highest)
         self._started, self._in_backward, self._averaged = 0, False, True
 
-    def _finish(self) -> None:
+    def _finish(self, *, updating: bool = False) -> None:
         self._start_buckets(only_full=False)
         own = [mark for bucket in self._buckets + self._of_masters for mark in bucket.marks()]
-        self.take_part(self._meet(own))
+        self.take_part(self._meet(own, updating))
 
     def _on_gradient(self, bucket: "_Bucket", parameter: Tensor) -> None:
         self._averaged = False
@@ -103,9 +104,11 @@ class Gradients:
             self._finish()
 
     def _before_update(self, _: Optimizer, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if not any(map(callable, [*args[1:], *kwargs.values()])):  # else a closure is yet to make them
-            self.average()
-            self.expire()
+        if any(map(callable, [*args[1:], *kwargs.values()])):  # a closure is yet to make them
+            return
+        if not self._averaged:
+            self._finish(updating=True)
+        self.expire()
 
     def _start_buckets(self, *, only_full: bool) -> None:
         while self._started < len(self._buckets):

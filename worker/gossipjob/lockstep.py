@@ -7,19 +7,19 @@ differently on one of them gets an error, where bare collectives would hang or m
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple, dataclass
 from enum import StrEnum
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from gossipjob.errors import GossipError
-from gossipjob.gradients import Gradients
+from gossipjob.gradients import Gradients, Marks
 from gossipjob.io.siblings import Siblings
 from gossipjob.replica import Replica
 
 
 class _Place(StrEnum):
     BACKWARD = "a backward pass"
+    UPDATE = "the optimizer's step"  # not the same, as only one of the two would go on to clip the mean
     SUM = "a sum over processes"
     STEP = "gossip.step()"
     END = "the end of its loop"
@@ -42,7 +42,7 @@ class Lockstep:
         self._gradients: Gradients | None = None
         self._buffers: list[tuple[nn.Module, str]] = []
         if siblings.count > 1:
-            self._gradients = Gradients(replica, siblings, partial(self._meet, _Place.BACKWARD))
+            self._gradients = Gradients(replica, siblings, self._meet_to_average)
             self._buffers = [
                 (module, name)
                 for module in replica.model.modules()
@@ -83,9 +83,12 @@ class Lockstep:
         """Wait for the others' loops to end too, and see them through the step that they have begun."""
         while self._gradients and (others := self._gather(_Place.END, None)):
             self.broken_off = True
-            if others.keys() == {_Place.BACKWARD}:
-                self._gradients.take_part(others[_Place.BACKWARD])
+            if list(others) in ([_Place.BACKWARD], [_Place.UPDATE]):
+                self._gradients.take_part(*others.values())
         self.close()
+
+    def _meet_to_average(self, marks: Marks, updating: bool) -> list[Marks]:
+        return self._meet(_Place.UPDATE if updating else _Place.BACKWARD, marks)
 
     def _meet(self, place: _Place, fact: Any) -> list[Any]:
         """The facts of all whose loop goes on."""
@@ -93,8 +96,9 @@ class Lockstep:
         if elsewhere := by_place.keys() - {place}:
             raise GossipError(
                 f"the processes of this worker are out of step: one is at {place}, another at "
-                f"{min(elsewhere)}. All must skip the same steps, and run as many backward passes; "
-                "put one that is a single process's own inside `with gossip.no_sync():`."
+                f"{min(elsewhere)}. All must skip the same steps, and run as many backward passes. "
+                "Put one that is a single process's own inside `with gossip.no_sync():`, and call "
+                "`gossip.average_gradients()` in place of one that is skipped."
             )
         self.broken_off |= len(by_place[place]) < self._siblings.count
         return by_place[place]
