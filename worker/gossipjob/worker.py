@@ -100,7 +100,7 @@ class Worker:
 
     def place(self, phase: Phase) -> int:
         """How many workers in `phase` come before this one for a duty."""
-        return sum(member.rank < self.mesh.me.rank for member in self.mesh.members(phase))
+        return sum(member.precedence < self.mesh.me.precedence for member in self.mesh.members(phase))
 
     def others(self, *phases: Phase) -> list[Member]:
         return [member for member in self.mesh.members(*phases) if member.id != self.mesh.me.id]

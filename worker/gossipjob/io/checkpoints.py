@@ -38,7 +38,7 @@ class Checkpoints:
         return None if (safe_at := self._safe_at) is None else time.monotonic() - safe_at
 
     def is_due(self, ledger: Ledger, place: int) -> bool:
-        """Whether the worker at this `place` in rank should save now.
+        """Whether the worker at this `place` in line should save now.
 
         The leader keeps its own time, so one that has just taken over saves at once. The others step in,
         one after another, when the ledger shows no save: the leader may be evaluating, or hung.

@@ -73,7 +73,7 @@ class Mesh:
         return self._membership.records
 
     def members(self, *phases: Phase) -> list[Member]:
-        """The live ones, by rank, this worker included. With `phases`, only those in one of them."""
+        """The live ones, in order, this worker included. With `phases`, only those in one of them."""
         return [member for member in self._membership.live if not phases or member.phase in phases]
 
     def start(self) -> None:

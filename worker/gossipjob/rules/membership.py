@@ -20,7 +20,7 @@ class Member:
     version: int = 0
 
     @property
-    def rank(self) -> tuple[int, str]:
+    def precedence(self) -> tuple[int, str]:
         """The order in which members volunteer for a duty."""
         return self.index, self.id
 
@@ -76,5 +76,5 @@ class Membership:
 
     def _publish(self, records: dict[str, Member]) -> None:
         live = (member for member in records.values() if member.phase != Phase.GONE)
-        self.live = sorted(live, key=lambda member: member.rank)
+        self.live = sorted(live, key=lambda member: member.precedence)
         self.records = records

@@ -44,7 +44,7 @@ class Done:
 
 class Plan:
     def __init__(self, me: Member, members: Sequence[Member], workers: int, processes: int = 1) -> None:
-        """`members` are those who train, by rank. The job started with `workers`, of `processes` each."""
+        """`members` are those who train, in order. The job started with `workers`, of `processes` each."""
         self._me = me
         self._members = members
         self._seats = max(workers, members[-1].index + 1)
@@ -84,7 +84,7 @@ class Plan:
         if turn == 0:
             owners = self._seated[seat]
         else:
-            # Laps spread a seat's batches evenly over the other seats. Going by seat, and not by rank,
+            # Laps spread a seat's batches evenly over the other seats. Going by seat, and not by order,
             # leaves most batches with their owner when a member comes or goes.
             others = max(1, self._seats - 1)
             owners = self._seated.get((seat + 1 + (lap + turn) % others) % self._seats) or list(self._members)
