@@ -1,4 +1,4 @@
-"""How a job ends, and how a worker leaves one that has not.
+"""How a job ends.
 
 One worker averages everyone's weights and publishes them by create-if-absent. If it dies the next does,
 and if two try, the first wins. Every worker then loads what was published, so all hold the same.
@@ -14,12 +14,13 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, TypeVar
 
 from gossipjob.averaging import average
-from gossipjob.contract import EXIT_TERMINATED, MODEL, Phase
+from gossipjob.contract import MODEL, Phase
 from gossipjob.errors import GossipError
 from gossipjob.io import exports
 from gossipjob.io.output import DamagedError
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.joining import foreign, is_finished, take_better_checkpoint
+from gossipjob.leaving import leave, save_now
 from gossipjob.rules.ledger import Ledger
 from gossipjob.worker import Worker
 
@@ -62,34 +63,6 @@ def take_final_model(worker: Worker) -> None:
     worker.replica.load_weights(final.tensors)
     worker.siblings.order("take weights", final.tensors)
     worker.ledger = worker.mesh.vouched = ledger
-
-
-def leave(worker: Worker) -> NoReturn:
-    """After SIGTERM: go when a peer is seen to step on, or else when the job's work is in a checkpoint."""
-    worker.enter(Phase.LEAVING)
-    worker.siblings.order("leave")
-    worker.siblings.part()  # whatever becomes of the other processes, this one can save
-    deadline = time.monotonic() + worker.settings.timeout / 5
-    # More than could come of the last steps of peers that have had the signal too.
-    work, margin = worker.ledger.work, 8 * worker.live_processes
-    while (
-        worker.others(Phase.STEPPING) and worker.ledger.work < work + margin and time.monotonic() < deadline
-    ):
-        worker.gossip(None)
-        worker.pause()
-    if not worker.others(Phase.STEPPING) or worker.ledger.work < work + margin:
-        while not worker.is_first(Phase.LEAVING) and worker.checkpoints.most_work() < max(1, work - margin):
-            time.sleep(worker.settings.timeout / 50)
-        if worker.is_first(Phase.LEAVING):
-            save_now(worker)
-    worker.close()  # now, as the script may take long to unwind, and others may be waiting their turn
-    log.info("left at step %d", worker.ledger.job_step)
-    raise SystemExit(EXIT_TERMINATED)
-
-
-def save_now(worker: Worker) -> None:
-    worker.checkpoint()
-    worker.checkpoints.wait()
 
 
 def _refuse(worker: Worker, cause: str) -> NoReturn:

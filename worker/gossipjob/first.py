@@ -13,7 +13,7 @@ from dataclasses import asdict
 
 from torch import Tensor
 
-from gossipjob import finishing, joining, openings
+from gossipjob import finishing, joining, leaving, openings
 from gossipjob.contract import Phase
 from gossipjob.errors import GossipError
 from gossipjob.lockstep import Note
@@ -94,7 +94,7 @@ class FirstProcess:
         with self._in_charge():
             worker.gossip(batches)
             if worker.terminated and not self._is_done():
-                finishing.leave(worker)
+                leaving.leave(worker)
             if worker.checkpoints.saw_work > worker.ledger.work:
                 joining.take_better_checkpoint(worker)
         if worker.checkpoints.is_due(worker.ledger, worker.place(Phase.STEPPING)):
@@ -119,9 +119,9 @@ class FirstProcess:
         # SIGTERM to the whole process group kills a DataLoader's children, which raises.
         if worker.terminated and worker.mesh.me.phase == Phase.STEPPING:
             worker.siblings.part()
-            finishing.leave(worker)
+            leaving.leave(worker)
         if isinstance(error, KeyboardInterrupt) and not worker.others(Phase.STEPPING):
-            finishing.save_now(worker)
+            leaving.save_now(worker)
 
     def report(self, values: Mapping[str, Tensor | float | str]) -> None:
         vitals = self.worker.vitals
