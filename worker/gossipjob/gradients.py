@@ -36,7 +36,8 @@ class Gradients:
         self._siblings, self._meet = siblings, meet
         parameters: list[Tensor] = [each for each in replica.model.parameters() if each.requires_grad]
         self._buckets = _bucketed(parameters[::-1])  # in about the order in which backward fills them
-        self._of_masters = _bucketed([replica.masters[each] for each in parameters if each in replica.masters])
+        masters = replica.masters
+        self._of_masters = _bucketed([masters[each] for each in parameters if each in masters])
         self._started = 0  # all must start their buckets in one order, whatever their backward does
         self._in_backward = False
         self._accumulating = False

@@ -15,7 +15,8 @@ log = logging.getLogger("gossipjob")
 class Schedules:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._may_collapse = not isinstance(worker.replica.scheduler, CosineAnnealingWarmRestarts | CyclicLR | None)
+        scheduler = worker.replica.scheduler
+        self._may_collapse = not isinstance(scheduler, CosineAnnealingWarmRestarts | CyclicLR | None)
         self._peak = 0.0
         self._watch: RateWatch | None = RateWatch()
 
