@@ -114,11 +114,12 @@ def test_two_processes_equal_one_with_twice_the_batch(job, awkward_alone, style,
     assert (job.summary()["rounds"], job.summary()["worker_steps"]) == (rounds, 6)
 
 
-def test_two_processes_that_each_see_half_of_a_task_teach_every_kind_of_model_all_of_it(job):
-    finish(start(job, 0, 1, script=kinds.train, names=list(kinds.MODELS), steps=100))
-    untrained, trained, x = kinds.build(kinds.MODELS), kinds.build(kinds.MODELS), kinds.inputs(100, size=512)
+def test_two_processes_that_each_see_half_of_a_task_learn_all_of_it(job):
+    names = ["tied", "lora", "channels last", "mixed types"]  # `Awkward` is the other kinds
+    finish(start(job, 0, 1, script=kinds.train, names=names, steps=80))
+    untrained, trained, x = kinds.build(names), kinds.build(names), kinds.inputs(80, size=512)
     trained.load_state_dict(job.model())
-    assert [name for name in kinds.MODELS if trained[name].loss(x) > 0.05 * untrained[name].loss(x)] == []
+    assert [name for name in names if trained[name].loss(x) > 0.05 * untrained[name].loss(x)] == []
 
 
 def overlapping():
