@@ -5,6 +5,7 @@ import math
 import random
 import signal
 import time
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -105,6 +106,24 @@ def test_adams_step_is_boosted_unless_that_is_turned_off(job, options, boost):
     assert [worker.exit_code() for worker in workers] == [0, 0]
     assert max(job.summary()[f"boost_{index}"] for index in range(2)) == pytest.approx(boost, abs=0.01)
     assert ("rate is boosted" in workers[0].log.read_text()) == (boost > 1)
+
+
+def test_an_optimizer_step_that_raises_leaves_no_boost_in_the_schedule_or_a_checkpoint(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gossipjob.gossip.boost", lambda *_: 3.0)
+    model = torch.nn.Linear(1, 1)
+    optimizer, resumed = (torch.optim.Adam(model.parameters(), 1.0) for _ in range(2))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with suppress(KeyboardInterrupt), Gossip(model, optimizer, steps=9, scheduler=scheduler, out="o") as job:
+        optimizer.register_step_pre_hook(interrupt)
+        with suppress(KeyboardInterrupt):
+            optimizer.step()
+        job.step()
+        optimizer.step()
+    with Gossip(model, resumed, steps=9, out="o"):
+        assert resumed.param_groups[0]["lr"] == 0.5
 
 
 def track(gossip, **_):

@@ -185,6 +185,7 @@ class Gossip:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         role = self._role
+        self._booster.restore()
         with self._closing:
             # `sys.exit()` ends the loop early. It must not skip the finish, as exit 0 promises a model.
             if error is not None and not (isinstance(error, SystemExit) and not error.code):
@@ -249,6 +250,7 @@ class Gossip:
         if role.late:
             return
         role.spend("compute")
+        self._booster.restore()
         self._replica.check_parameters()
         feeds = self._feeds.by_key
         if samples is None:
