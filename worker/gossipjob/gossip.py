@@ -174,9 +174,10 @@ class Gossip:
             self._joined, self._feeds = role, Feeds(role, settings)
             self._set_boost()
             if self._booster.optimizers and self.workers > 1 and not self.process:
+                most = boost(self.workers, self._steps, self._steps)
                 log.info(
                     "averaging shortens this optimizer's steps, so its rate is boosted within each, by up to "
-                    f"{self.workers**0.5:.1f}x. {Env.BOOST}=off turns that off."
+                    f"{most:.1f}x. {Env.BOOST}=off turns that off."
                 )
             self._closing = closing.pop_all()
         return self
