@@ -37,6 +37,10 @@ RUN python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["pr
 extras = project["optional-dependencies"]; \
 print(*project["dependencies"], *extras["s3"], *extras["gcs"], sep="\n")' </opt/gossipjob/pyproject.toml >/opt/requirements.txt \
  && python -m pip install -r /opt/requirements.txt
+# On a GPU, Triton needs a C compiler to fuse the kernels that mix weights.
+RUN if python -m pip show --quiet triton && ! command -v cc && command -v apt-get; then \
+      apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*; \
+    fi
 COPY --from=wheel /wheel /opt/gossipjob/
 RUN python -m pip install --no-deps /opt/gossipjob/*.whl
 USER 1000:1000

@@ -253,6 +253,17 @@ def test_shared_mixing_gives_the_same_bits_with_half_of_each_reference(job, devi
     finish(start(job, 0, 1, script=sharding, device=device))
 
 
+def fusing():
+    Arithmetic.fuse = lambda arithmetic, bits: write("fused", arithmetic._shards, bits)
+    own_loop()
+
+
+def test_every_process_compiles_its_kernels_if_its_worker_may_have_peers(job):
+    alone = start(job, 0, 1, 1, {"OUT": "alone", "LISTEN": "", "PEERS": ""}, script=fusing)
+    finish(start(job, 0, 1, env={"BITS": 4}, script=fusing) + alone)
+    assert lines(job, "fused") == ["2 4", "2 4"]
+
+
 def watch(gossip, model, optimizer, scaler, state, samples, taken, **_):
     facts = gossip.job_step, optimizer.param_groups[0]["lr"], scaler.get_scale(), state["furthest"]
     write(f"trail-{os.environ['GOSSIP_MEETING'][-1]}-{gossip.process}", *facts, fingerprint(model[0]))

@@ -26,6 +26,8 @@ class OtherProcess:
         self.terminated = False
         self._replica, self._settings, self._siblings = replica, settings, siblings
         self._shards = Shards(list(replica.trained.values()), siblings)
+        if settings.listen:
+            self._shards.fuse(settings.bits)
 
     def spend(self, activity: str) -> None:
         """The first process keeps the time for all."""

@@ -38,7 +38,7 @@ class Shards(Arithmetic):
     weights: _Dealt
 
     def __init__(self, tensors: Sequence[Tensor], siblings: Siblings) -> None:
-        super().__init__(_Dealt(tensors, siblings.count))
+        super().__init__(_Dealt(tensors, siblings.count), shards=siblings.count)
         self._siblings = siblings
         self._corrected: set[tuple[int, int, int]] = set()  # spans within a bucket, with their owners
 

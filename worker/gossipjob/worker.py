@@ -63,6 +63,8 @@ class Worker:
         tensors = list(replica.trained.values())
         self._shards = Shards(tensors, siblings) if siblings.count > 1 else None
         arithmetic = self._shards or Arithmetic(Weights(tensors))
+        if settings.listen:  # else it will never mix
+            arithmetic.fuse(settings.bits)
         rule = PushSum(settings.fanout) if settings.rule == Rule.PUSH_SUM else PairAveraging()
         self.mixer = Mixer(arithmetic, rule, settings.bits)
         self.output = Output(settings.out)
