@@ -17,12 +17,14 @@ from gossipjob.integrations.lightning import GossipStrategy
 from tests.frameworks.scripts import (
     BATCH,
     RATE,
+    ROWS,
     SAMPLES,
     UNTRAINED_LOSS,
     Counter,
     Diary,
     HuggingFace,
     Lightning,
+    Stream,
 )
 
 IN_ORDER = {
@@ -104,6 +106,19 @@ def test_lightning_shuffles_as_its_ddp_does():
     Lightning(diary := Diary(), epochs=1).train()
     samples = [sample for entry in diary.entries for sample in entry.get("samples", [])]
     assert samples != sorted(samples) == list(range(SAMPLES))
+
+
+def test_lightning_takes_an_iterable_of_ready_batches_as_they_are():
+    task = Lightning(diary := Diary(), steps=2, stream=True)
+    task.trainer.fit(task.model, Stream(ROWS.split(BATCH)))
+    assert [entry["samples"] for entry in diary.entries] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_loader_that_lightnings_ddp_would_not_share_out_is_refused(monkeypatch):
+    monkeypatch.setenv("GOSSIP_WORKERS", "2")
+    monkeypatch.setenv("GOSSIP_LISTEN", "127.0.0.1:0")
+    with pytest.raises(GossipError, match=r"use_distributed_sampler=False.*slicing by rank"):
+        Lightning(Diary(), use_distributed_sampler=False).train()
 
 
 def scaled(framework, scaler):

@@ -39,7 +39,7 @@ class GossipTrainer(Trainer):
     def __init__(self, *args: Any, gossip_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         show_errors_in_one_line()
         settings = Settings.read()
-        self._rank, self._world_size = settings.rank, settings.workers * settings.processes
+        self._rank, self._world_size = settings.rank, settings.world_size
         self._gossip_options = dict(gossip_options or {})
         self._job: HostedJob | None = None
         self._grad_norm: Tensor | float | None = None

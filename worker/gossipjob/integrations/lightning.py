@@ -57,7 +57,7 @@ class GossipStrategy(SingleDeviceStrategy):
         show_errors_in_one_line()
         super().__init__()
         settings = Settings.read()
-        self.global_rank, self.world_size = settings.rank, settings.workers * settings.processes
+        self.global_rank, self.world_size = settings.rank, settings.world_size
         rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
         # The Trainer fills in these three from its arguments.
         self.parallel_devices: list[torch.device] = []
@@ -92,7 +92,14 @@ class GossipStrategy(SingleDeviceStrategy):
             # DDP puts a sampler that shuffles in place of any but a DistributedSampler.
             replaced = trainer._accelerator_connector.use_distributed_sampler
             order = {"shuffle": True, "seed": int(os.environ.get("PL_GLOBAL_SEED", 0))}
-            if not replaced or isinstance(dataloader.sampler, DistributedSampler):
+            if isinstance(dataloader.sampler, DistributedSampler):
+                order = {}
+            elif not replaced and self.world_size > 1:
+                raise GossipError(
+                    "with use_distributed_sampler=False, DDP reads all of this loader on every rank, while "
+                    "Gossip would share it out. Remove any slicing by rank, and turn that setting on."
+                )
+            elif not replaced:
                 order = {}
             return _Share(self, dataloader, batches_per_epoch(dataloader, self.world_size), order)
         refuse(
@@ -102,7 +109,8 @@ class GossipStrategy(SingleDeviceStrategy):
                 "a stream's epochs cannot be counted. Set the Trainer's max_steps.": trainer.max_steps < 0,
             }
         )
-        return _Share(self, dataloader, trainer.max_steps * trainer.accumulate_grad_batches, {})
+        options = {} if isinstance(dataloader, DataLoader) else {"batch_size": None}  # it gives ready batches
+        return _Share(self, dataloader, trainer.max_steps * trainer.accumulate_grad_batches, options)
 
     def on_train_start(self) -> None:
         trainer, configs = self._trainer, self.lr_scheduler_configs
@@ -184,8 +192,8 @@ class GossipStrategy(SingleDeviceStrategy):
         assert self.lightning_module
         return self.lightning_module
 
-    def _batches(self, loader: Any, order: dict[str, Any]) -> Iterator[Any]:
-        yield from self.gossip.batches(loader, **order)
+    def _batches(self, loader: Any, options: dict[str, Any]) -> Iterator[Any]:
+        yield from self.gossip.batches(loader, **options)
         self._joined.finish()  # the job has ended between two steps, or a stream has run dry
         self._catch_up()
 
@@ -266,9 +274,9 @@ class GossipStrategy(SingleDeviceStrategy):
 class _Share:
     """A training loader as Lightning gets it: as long as under DDP, and with this worker's batches."""
 
-    def __init__(self, strategy: GossipStrategy, loader: Any, length: int, order: dict[str, Any]) -> None:
+    def __init__(self, strategy: GossipStrategy, loader: Any, length: int, options: dict[str, Any]) -> None:
         self._loader, self._length = loader, length
-        self._batches = strategy._batches(loader, order)  # one for all epochs; it starts after the join
+        self._batches = strategy._batches(loader, options)  # one for all epochs; it starts after the join
 
     def __len__(self) -> int:
         return self._length
