@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-gpu test-system test-cluster bench-gpu lint
+.PHONY: demo test test-torch test-gpu test-system test-cluster bench-gpu lint
 
 demo: .venv/.package  ## Train a small GPT with 4 workers
 	$(BIN)/gossipjob run --workers 4 -m gossipjob.examples.gpt
@@ -10,6 +10,12 @@ demo: .venv/.package  ## Train a small GPT with 4 workers
 test: .venv/.tools  ## All that needs no root
 	$(BIN)/pytest
 	$(BIN)/pytest tests/frameworks
+
+test-torch: TORCH ?= 2.11.0
+test-torch:  ## The worker's tests on another torch, by default the oldest allowed
+	$(PYTHON) -m venv .venv/torch-$(TORCH)
+	.venv/torch-$(TORCH)/bin/pip install --quiet torch==$(TORCH) --editable '.[dev,report]'
+	.venv/torch-$(TORCH)/bin/pytest tests/worker
 
 test-gpu: .venv/.tools  ## The tests that skip without CUDA
 	$(BIN)/pytest -m gpu
