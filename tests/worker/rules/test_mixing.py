@@ -33,7 +33,7 @@ class Network:
         ends = {
             (int(a), int(b)): Channel(bytes_per_second=bytes_per_step)
             for a in ids
-            for b in neighbours(a, ids)
+            for b in sorted(neighbours(a, ids))
         }
         self.channels = [[end for (a, _), end in ends.items() if a == i] for i in range(size)]
         self.far_end = {end: ends[b, a] for (a, b), end in ends.items()}
@@ -126,8 +126,11 @@ def test_push_sum_rotates_over_its_peers_and_is_directed():
 
 def test_a_push_sum_worker_that_only_answers_does_not_soak_up_the_weight():
     network = Network(4, "push to one", [2] * 4, delay=0, seed=0)
-    network.run(300, stepping=lambda i: i != 0)
-    assert sum(mixer.rule.weight for mixer in network.mixers[1:]) > 1
+    held = []  # by the others, which swings from step to step with what is in flight
+    for _ in range(300):
+        network.run(1, stepping=lambda i: i != 0)
+        held.append(sum(mixer.rule.weight for mixer in network.mixers[1:]))
+    assert sum(held[200:]) / 100 > 1
 
 
 @pytest.mark.parametrize(
