@@ -63,13 +63,14 @@ def start():
     Path("script.py").write_text(SCRIPT)
     commands = []
 
-    def start(*flags, workers=2, stdout=subprocess.PIPE):
+    def start(*flags, workers=2, stdout=subprocess.PIPE, wait=True):
         seen = len(history())
         command = [*RUN, f"--workers={workers}", *flags, "script.py", "--out", "its own"]
         commands.append(subprocess.Popen(command, stdout=stdout, stderr=subprocess.STDOUT, text=True))
-        eventually(
-            lambda: len({row["index"] for row in history()[seen:] if row.get("steps", 0) > 9}) == workers
-        )
+        if wait:
+            eventually(
+                lambda: len({row["index"] for row in history()[seen:] if row.get("steps", 0) > 9}) == workers
+            )
         return commands[-1]
 
     yield start
@@ -107,7 +108,7 @@ def test_the_example_loop_learns():
 
 def test_a_terminal_gets_a_live_table(start):
     screen, terminal = pty.openpty()
-    command = start(stdout=terminal)
+    command = start(stdout=terminal, wait=False)  # it would block on a terminal that nobody reads
     os.close(terminal)
     shown = b""
     with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as file:
