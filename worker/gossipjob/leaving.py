@@ -1,6 +1,8 @@
 """How a worker leaves a job that has not ended, without losing the job's work."""
 
 import logging
+import signal
+import threading
 import time
 from typing import NoReturn
 
@@ -12,6 +14,9 @@ log = logging.getLogger("gossipjob")
 
 def leave(worker: Worker) -> NoReturn:
     """After SIGTERM: go when a peer is seen to step on, or else when the job's work is in a checkpoint."""
+    if threading.current_thread() is threading.main_thread():
+        # A DataLoader's children may die of the same signal, and its handler would raise in mid-save.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     worker.enter(Phase.LEAVING)
     worker.siblings.order("leave")
     worker.siblings.part()  # whatever becomes of the other processes, this one can save
