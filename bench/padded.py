@@ -32,11 +32,11 @@ with gossipjob.Gossip(model, optimizer, steps=args.steps, scheduler=scheduler) a
         for batch in gossip.batches(train, gpt.BATCH_SIZE, seed=args.seed):
             began = time.monotonic()
             (loss := gpt.loss_fn(model, batch)).backward()
-            grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), gpt.MAX_GRAD_NORM)
+            gossip.clip_grad_norm_(model.parameters(), gpt.MAX_GRAD_NORM)
             optimizer.step()
             optimizer.zero_grad()
             time.sleep(max(0, began + padded - time.monotonic()))  # gossip's own time comes on top
-            gossip.step(loss=loss, grad_norm=grad_norm)
+            gossip.step(loss=loss)
             print(time.time(), file=log)
 
 gossip.report(val_loss=gpt.evaluate(model, validation))

@@ -40,6 +40,7 @@ class Task(ABC):
         torch.manual_seed(seed)
         self.model = self.make_model()
         self.optimizer = self.make_optimizer(self.model.parameters())
+        self.clip = nn.utils.clip_grad_norm_
         self.draw_as(worker=0)
 
     @abstractmethod
@@ -78,7 +79,7 @@ class Task(ABC):
         """The second half of a step."""
         for group in self.optimizer.param_groups:
             group["lr"] = self.rate(progress)
-        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM, foreach=True)
+        self.clip(self.model.parameters(), MAX_GRAD_NORM)
         self.optimizer.step()
         self.optimizer.zero_grad()
 

@@ -15,6 +15,7 @@ import torch
 
 from bench.tasks import TASKS
 from gossipjob.boost import Booster, boost
+from gossipjob.clipping import Clipper
 from tests.simulation import Simulation
 
 
@@ -29,11 +30,12 @@ class Learner:
         self.task, self.steps, self.boosted = make_task(args, seed), args.steps, args.boost
         self.task.draw_as(index)
         self.weights = [each.data for each in self.task.model.parameters()]
-        self.booster = Booster([self.task.optimizer])
+        self.booster, self.clipper = Booster([self.task.optimizer]), Clipper(self.task.optimizer)
+        self.task.clip = self.clipper.clip
 
     def step(self, ledger, workers):
         if self.boosted:
-            self.booster.factor = boost(workers, ledger.job_step, self.steps)
+            self.booster.factor = self.clipper.boost = boost(workers, ledger.job_step, self.steps)
         self.task.step(ledger.job_step / self.steps)
 
 

@@ -49,7 +49,7 @@ with gossipjob.Gossip(model, optimizer, steps=args.steps, scheduler=scheduler, s
         if number % MICRO_BATCHES:
             continue
         scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        gossip.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

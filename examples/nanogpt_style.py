@@ -60,9 +60,9 @@ with gossipjob.Gossip(model, optimizer, steps=args.steps, state=state, export=ex
             group["lr"] = rate(gossip.job_step)
         loss = loss_fn(model, train[torch.randint(len(train), [8])].to(device))
         loss.backward()
-        grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        gossip.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        gossip.step(loss=loss, grad_norm=grad_norm)
+        gossip.step(loss=loss)
 
 gossip.report(val_loss=validation_loss())

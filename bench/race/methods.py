@@ -50,6 +50,7 @@ class Gossip(Method):
         )
         limit = round(worker.seconds / worker.step_seconds)
         with gossipjob.Gossip(task.model, task.optimizer, steps=limit) as gossip:
+            task.clip = gossip.clip_grad_norm_
             worker.start()
             while not worker.time_is_up and not gossip.done:
                 gossip.step(loss=worker.step())

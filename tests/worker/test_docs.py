@@ -215,7 +215,7 @@ def test_the_diff_is_that_of_the_two_examples():
     [block] = blocks("docs/migrating.md", "diff")
     shown = [line[0] + line[1:].strip() for line in block.content.splitlines() if line.startswith(("+", "-"))]
     assert shown == [line for line in changes if line[1:] and not line.startswith("@@")]
-    assert sum(line.startswith("+") and "import " not in line for line in shown) == 5
+    assert sum(line.startswith("+") and "import " not in line for line in shown) == 6
 
 
 def test_the_messages_in_troubleshooting_are_real():

@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
 from typing import Any, Self
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from gossipjob import finishing, loaders
 from gossipjob.batches import Feeds
 from gossipjob.boost import Booster, boost
+from gossipjob.clipping import Clipper
 from gossipjob.contract import Env, Phase
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.first import FirstProcess
@@ -166,6 +167,8 @@ class Gossip:
             closing.callback(self._lockstep.close)
             self._booster = Booster(replica.optimizers if settings.boost else [])
             closing.callback(self._booster.close)
+            self._clipper = Clipper(replica.optimizer)
+            closing.callback(self._clipper.close)
             role = OtherProcess(replica, settings, siblings) if settings.process else self._be_first(closing)
             closing.enter_context(_noting_sigterm(role))
             self._opening = Opening(replica.model)
@@ -234,6 +237,12 @@ class Gossip:
 
         return timed(self._feeds.load(**arguments | order | options))
 
+    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+        """In place of torch's, with the limit that DDP has for the mean of all workers' gradients."""
+        if self._joined is None:
+            raise GossipError(_NOT_JOINED)
+        return self._clipper.clip([parameters] if isinstance(parameters, Tensor) else parameters, max_norm)
+
     def step(
         self,
         *,
@@ -259,8 +268,9 @@ class Gossip:
         own = Note(samples, role.terminated, opening=0 if feeds else self._opening.fingerprint())
         self._opening.close()
         batches = {key: feed.trained() for key, feed in feeds.items()}
+        clipped_norm = self._clipper.take_norm()
         if notes := self._lockstep.step(own):
-            role.step(notes, batches, loss, grad_norm)
+            role.step(notes, batches, loss, clipped_norm if grad_norm is None else grad_norm)
         self._set_boost()
         role.spend("gossip")
 
@@ -296,9 +306,10 @@ class Gossip:
         return self._lockstep
 
     def _set_boost(self) -> None:
-        if self._booster.optimizers:
+        if self._settings.boost:
             stepping = sum(member.phase == Phase.STEPPING for member in self._role.members)
-            self._booster.factor = boost(stepping, self.job_step, self._steps)
+            self._clipper.boost = boost(stepping, self.job_step, self._steps)
+            self._booster.factor = self._clipper.boost if self._booster.optimizers else 1.0
 
     def _be_first(self, closing: ExitStack) -> FirstProcess:
         vitals = Vitals(self._replica, self._max_grad_norm)

@@ -15,10 +15,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gossipjob import nested
+from gossipjob.clipping import total_norm
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.gossip import Gossip
 from gossipjob.half import HalfWeights
-from gossipjob.vitals import total_norm
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Logs = Mapping[str, Tensor | float]
@@ -42,7 +42,7 @@ class Trainer:
         loss_fn: From the model and a micro-batch to its mean loss, or to that and a dict of logs.
         precision: `bf16` and `fp16` use autocast and dynamic loss scaling.
         half_weights: Keep the model in that precision too, beside fp32 masters, while it trains.
-        max_grad_norm: Clip the gradient to this global norm.
+        max_grad_norm: The global norm to which DDP would clip the gradient.
         sample_size: What a micro-batch's loss is a mean over, such as its unmasked tokens. It gets the
             micro-batch before that moves to the device. By default, the length of the first tensor.
         empty_cache_every: Steps between calls to `torch.cuda.empty_cache`.
@@ -189,14 +189,13 @@ class Trainer:
 
     def _update(self) -> Tensor:
         """Unscale, clip and step. A fused optimizer skips an overflow on the device, with no host sync."""
-        groups = self.optimizer.param_groups
-        parameters = [each for group in groups for each in group["params"] if each.grad is not None]
-        if not parameters:
+        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        if not gradients:
             return torch.zeros((), device=self.device)
         self.scaler.unscale_(self.optimizer)
-        grad_norm = total_norm([each.grad for each in parameters])
-        if self._max_grad_norm is not None:
-            nn.utils.clip_grads_with_norm_(parameters, self._max_grad_norm, grad_norm)
+        limit = self._max_grad_norm
+        grad_norm = total_norm(gradients) if limit is None else self.gossip.clip_grad_norm_(parameters, limit)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

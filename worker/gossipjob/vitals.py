@@ -13,16 +13,12 @@ from prometheus_client import Histogram
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gossipjob.clipping import total_norm
 from gossipjob.errors import GossipError
 from gossipjob.io.download import Download
 from gossipjob.replica import Replica
 
 SCALE_FLOOR = 2.0**-14
-
-
-def total_norm(gradients: list[Tensor]) -> Tensor:
-    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    return torch.nn.utils.get_total_norm(dense)
 
 
 class Vitals:

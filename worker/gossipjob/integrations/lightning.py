@@ -21,12 +21,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from gossipjob.clipping import total_norm
 from gossipjob.contract import EXIT_TERMINATED
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.gossip import Gossip
 from gossipjob.integrations.hosted import HostedJob, batches_per_epoch, refuse
 from gossipjob.settings import Settings
-from gossipjob.vitals import total_norm
 
 _NEVER = sys.maxsize  # as an interval
 
@@ -139,6 +139,7 @@ class GossipStrategy(SingleDeviceStrategy):
             **{"export": self._export, **self._gossip_options},
         )
         self._job = HostedJob(gossip, steps)
+        self.precision_plugin.clip_grad_by_norm = self._clip  # type: ignore[method-assign]
         if trainer.received_sigterm:  # before Gossip listened for it; Lightning would exit with 0
             raise SystemExit(EXIT_TERMINATED)
         self.lr_scheduler_configs = [replace(each, frequency=_NEVER) for each in configs]
@@ -196,6 +197,9 @@ class GossipStrategy(SingleDeviceStrategy):
         yield from self.gossip.batches(loader, **options)
         self._joined.finish()  # the job has ended between two steps, or a stream has run dry
         self._catch_up()
+
+    def _clip(self, optimizer: Optimizer, clip_val: float) -> None:
+        self.gossip.clip_grad_norm_(self.precision_plugin.main_params(optimizer), clip_val)
 
     def _grad_norm(self) -> Tensor | None:
         gradients = [each.grad for each in self._module.parameters() if each.grad is not None]
