@@ -9,8 +9,9 @@ from datetime import datetime, timedelta
 
 from gossipjob.contract import Phase
 from gossipjob_operator import diagnosis
+from gossipjob_operator.hangs import hang
 from gossipjob_operator.job import Job
-from gossipjob_operator.ledger import Ledger, hang
+from gossipjob_operator.ledger import Ledger
 from gossipjob_operator.pod import Ending, Outcome, Pod
 from gossipjob_operator.report import Report
 from gossipjob_operator.resource import UID_LABEL
@@ -44,6 +45,8 @@ def decide(job: Job, world: World, now: datetime) -> Plan:
 
 
 class _Decision:
+    """Reads the pods, then moves the job on through `run`, `suspend`, `finish` or `end`, then tidies up."""
+
     def __init__(self, job: Job, world: World, now: datetime) -> None:
         self.job, self.spec, self.world, self.now = job, job.spec, world, now
         self.pods = sorted(world.pods, key=lambda pod: (pod.index, pod.attempt))
@@ -83,26 +86,26 @@ class _Decision:
     def settle_pods(self) -> None:
         """Each current pod goes on as a worker, has finished the job, or is written off."""
         for pod in filter(self.ledger.is_current, self.pods):
-            ending = pod.ending or hang(pod, self.world, self.spec.hang_timeout_seconds, self.now)
-            if ending and ending.outcome is Outcome.FINISHED and self.is_training():
-                ending = EXITED_EARLY if self.has_passed(pod.ended_at or self.now, DOUBT_SECONDS) else None
+            ending, trained = self.ending_of(pod), self.report.status.since(Is.TRAINED)
+            if trained and pod.stopping:
+                continue  # It finished, and `clear_away` has stopped its sidecars. That is no loss.
             if ending and ending.outcome is Outcome.FINISHED:
-                if not self.report.status.since(Is.TRAINED):
+                if not trained:
                     self.report.mark(Is.TRAINED, True, Note("Trained", f"Pod {pod.name} {ending.detail}"))
             elif pod.index >= self.wanted:
                 self.ledger.retire(pod)
             elif ending is None:
                 self.workers.append(pod)
             else:
-                self.write_off(pod, ending)
+                self.plan.losses.append(ending.reason)
+                self.report.events.append(self.ledger.write_off(pod, ending, self.now))
 
-    def write_off(self, pod: Pod, ending: Ending) -> None:
-        self.plan.losses.append(ending.reason)
-        if ending.outcome is Outcome.CRASHED:
-            self.report.events.append(self.ledger.charge(pod, ending, self.now))
-        else:
-            self.ledger.retire(pod)
-            self.report.events.append(Note(ending.reason, f"Pod {pod.name} {ending.detail}"))
+    def ending_of(self, pod: Pod) -> Ending | None:
+        """None while it runs, and while its exit code 0 is in doubt."""
+        ending = pod.ending or hang(pod, self.world, self.spec.hang_timeout_seconds, self.now)
+        if ending and ending.outcome is Outcome.FINISHED and self.is_training():
+            return EXITED_EARLY if self.has_passed(pod.ended_at or self.now, DOUBT_SECONDS) else None
+        return ending
 
     def is_training(self) -> bool:
         """Whether a worker is in mid-job, so that another's exit code 0 cannot mean a final model."""

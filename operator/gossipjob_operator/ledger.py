@@ -8,15 +8,12 @@ operator is killed, an end is counted once, and a repeated creation meets a 409 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from gossipjob.contract import Phase
 from gossipjob_operator.pod import Ending, Outcome, Pod
 from gossipjob_operator.status import FailingNode, Note, Slot, Status
-from gossipjob_operator.world import World
 
 FIRST_BACKOFF = timedelta(seconds=5)
 LONGEST_BACKOFF = timedelta(minutes=5)
 HEALTHY_RUN = timedelta(minutes=10)
-SLOW_START = timedelta(minutes=10)  # allowed outside Gossip, however short the job's hang timeout
 NODES_REMEMBERED = 16
 CRASHES_TO_AVOID_NODE = 2
 
@@ -61,19 +58,29 @@ class Ledger:
         """Move on to the next attempt, at no cost."""
         self._update(pod.index, attempt=pod.attempt + 1, retry_time=None)
 
-    def charge(self, pod: Pod, ending: Ending, now: datetime) -> Note:
-        """Count a crash, and move on to the next attempt after a wait."""
+    def write_off(self, pod: Pod, ending: Ending, now: datetime) -> Note:
+        """Move on to the next attempt: at once after a disruption, and after a wait if it was a crash.
+
+        A termination gets the benefit of the doubt once. In a row, they come of the job itself.
+        """
+        self.retire(pod)
+        message = f"Pod {pod.name} {ending.detail}"
+        if ending.outcome is Outcome.DISRUPTED:
+            return Note(ending.reason, message)
+
         slot = self.slot(pod.index)
         was_healthy = pod.started_at is not None and now - pod.started_at >= HEALTHY_RUN
         streak = 1 if was_healthy else slot.streak + 1
+        self._update(pod.index, streak=streak)
+        if ending.outcome is Outcome.TERMINATED and streak == 1:
+            return Note(ending.reason, message)
+
         wait = min(FIRST_BACKOFF * 2 ** min(streak - 1, 16), LONGEST_BACKOFF)
-        self._update(
-            pod.index, attempt=pod.attempt + 1, crashes=slot.crashes + 1, streak=streak, retry_time=now + wait
-        )
+        self._update(pod.index, crashes=slot.crashes + 1, retry_time=now + wait)
         if pod.node:
             self._nodes[pod.node] = self._nodes.pop(pod.node, 0) + 1  # The latest goes last.
-        self.last_crash = f"Pod {pod.name} {ending.detail}"
-        return Note(ending.reason, self.last_crash, warning=True)
+        self.last_crash = message
+        return Note(ending.reason, message, warning=True)
 
     def status_fields(self) -> dict[str, object]:
         nodes = [FailingNode(name=name, crashes=crashes) for name, crashes in self._nodes.items()]
@@ -86,21 +93,6 @@ class Ledger:
 
     def _update(self, index: int, **changes: object) -> None:
         self._slots[index] = self.slot(index).model_copy(update=changes)
-
-
-def hang(pod: Pod, world: World, timeout: int, now: datetime) -> Ending | None:
-    """A worker hangs if it says that it is not stepping when it should be, or cannot say."""
-    if pod.unready_since and now - pod.unready_since >= (
-        limit := max(timedelta(seconds=timeout), SLOW_START)
-    ):
-        detail = f"did not answer from inside Gossip for {limit.total_seconds():.0f} s (hangTimeoutSeconds)"
-        return Ending(Outcome.CRASHED, "Hung", detail)
-    reading = world.readings.get(pod.uid)
-    idle = reading.idle_seconds if reading and reading.phase in (Phase.STEPPING, Phase.JOINING) else 0
-    frozen = now - world.frozen_since.get(pod.uid, now)
-    if max(idle, frozen.total_seconds()) >= timeout:
-        return Ending(Outcome.CRASHED, "Hung", f"took no step for {timeout} s (hangTimeoutSeconds)")
-    return None
 
 
 def nodes_to_avoid(status: Status) -> list[str]:

@@ -1,7 +1,7 @@
 """The little that the operator needs to know about a pod, read once from the API's JSON."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum, auto
 
@@ -13,7 +13,7 @@ STOP_DEADLINE = 1
 """Setting `activeDeadlineSeconds` to this ends a pod's containers and, unlike deletion, keeps its logs."""
 
 # A pod's `status.reason` when the kubelet ended it for no fault of the script's.
-TAKEN_AWAY = {"Preempting", "Shutdown", "NodeShutdown", "Terminated", "DeadlineExceeded"}
+TAKEN_AWAY = {"Preempting", "Shutdown", "NodeShutdown", "Terminated"}
 # A container's reason when its node restarted or its runtime lost track of it.
 LOST = {"ContainerStatusUnknown", "Unknown"}
 STARTING = {"ContainerCreating", "PodInitializing"}
@@ -22,7 +22,8 @@ PULL_ERRORS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "Invalid
 
 class Outcome(Enum):
     FINISHED = auto()
-    DISRUPTED = auto()
+    DISRUPTED = auto()  # the cluster took it away
+    TERMINATED = auto()  # it was told to leave, which may be the job's own doing
     CRASHED = auto()
 
 
@@ -102,6 +103,8 @@ def _ending(metadata: Json, status: Json, exited: Json | None) -> Ending | None:
         return Ending(Outcome.CRASHED, "Evicted", f"was evicted: {status.get('message')}")
     if status.get("reason") in TAKEN_AWAY:
         return Ending(Outcome.DISRUPTED, "Disrupted", f"was ended by its node: {status.get('message')}")
+    if status.get("reason") == "DeadlineExceeded":
+        return Ending(Outcome.TERMINATED, "Terminated", "ran past the template's activeDeadlineSeconds")
     if exited:
         return _exit(exited)
     if status.get("phase") != "Failed":
@@ -109,9 +112,7 @@ def _ending(metadata: Json, status: Json, exited: Json | None) -> Ending | None:
     for container in reversed(status.get("initContainerStatuses", [])):
         if (exited := container.get("state", {}).get("terminated")) and exited["exitCode"]:
             end = _exit(exited)
-            return Ending(
-                end.outcome, end.reason, f"has an init container, {container['name']}, that {end.detail}"
-            )
+            return replace(end, detail=f"has an init container, {container['name']}, that {end.detail}")
     return Ending(Outcome.CRASHED, "Rejected", f"was rejected by its node: {status.get('message')}")
 
 
@@ -120,7 +121,8 @@ def _exit(exited: Json) -> Ending:
     if code == 0:
         return Ending(Outcome.FINISHED, "Finished", "exited with the final model")
     if code == EXIT_TERMINATED:
-        return Ending(Outcome.DISRUPTED, "Terminated", "left on SIGTERM")
+        detail = f"exited with code {code}, as on SIGTERM, but was neither evicted nor deleted"
+        return Ending(Outcome.TERMINATED, "Terminated", detail)
     if reason in LOST:
         return Ending(Outcome.DISRUPTED, "Disrupted", "was lost by its node")
     if reason == "OOMKilled":

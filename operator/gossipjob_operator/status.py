@@ -67,7 +67,7 @@ class Slot(Model):
     crashes: int = 0
     """Its crashes since the job last made progress, which backoffLimit bounds."""
     streak: int = 0
-    """Its crashes since it last ran for ten minutes. Each doubles the wait for the next pod."""
+    """Its crashes and terminations since it last ran for ten minutes. Each doubles the next wait."""
     retry_time: datetime | None = None
     """The next pod is not created before this time."""
 

@@ -11,6 +11,7 @@ NOW = datetime(2030, 1, 1, tzinfo=UTC)
 
 FINISHED = Ending(Outcome.FINISHED, "Finished", "exited with the final model")
 EVICTED = Ending(Outcome.DISRUPTED, "Disrupted", "was evicted")
+TERMINATED = Ending(Outcome.TERMINATED, "Terminated", "exited with code 143")
 CRASHED = Ending(Outcome.CRASHED, "Crashed", "exited with code 1: ValueError")
 
 

@@ -6,7 +6,18 @@ from gossipjob_operator.ledger import nodes_to_avoid
 from gossipjob_operator.report import duration
 from gossipjob_operator.status import Is, Note
 from gossipjob_operator.world import World
-from tests.operator.builders import CRASHED, EVICTED, FINISHED, NOW, at, job, pending, pod, reading
+from tests.operator.builders import (
+    CRASHED,
+    EVICTED,
+    FINISHED,
+    NOW,
+    TERMINATED,
+    at,
+    job,
+    pending,
+    pod,
+    reading,
+)
 
 CLAIM = {"claimName": "models"}
 
@@ -74,11 +85,11 @@ def test_a_job_that_is_being_deleted_is_left_alone():
     assert (plan.status, actions(plan)) == (doomed.status, "")
 
 
-def crash_repeatedly(times, step=lambda attempt: 0, lifetime=1, **spec):
+def crash_repeatedly(times, step=lambda attempt: 0, lifetime=1, ending=CRASHED, **spec):
     """The plan after each crash of worker 1, while worker 0 reports `step`."""
     current, plans = job(**spec), []
     for attempt in range(times):
-        crashed = pod(1, attempt, CRASHED, started_at=at(-lifetime))
+        crashed = pod(1, attempt, ending, started_at=at(-lifetime))
         plans.append(plan_for(current, pod(0), crashed, readings={"job-0-0": reading(step(attempt))}))
         current = after(plans[-1], **spec)
     return plans
@@ -95,6 +106,20 @@ def test_the_wait_doubles_up_to_five_minutes_and_then_the_job_fails():
 
 def test_a_long_run_resets_the_wait():
     assert {plan.wake_at for plan in crash_repeatedly(3, lifetime=600)} == {at(5)}
+
+
+def test_terminations_in_a_row_are_crashes():
+    first, second, third = crash_repeatedly(3, ending=TERMINATED, backoffLimit=1)
+    assert (actions(first), first.status.last_crash) == ("+1-1", None)
+    assert (actions(second), second.wake_at) == ("", at(10))
+    assert (third.status.state, third.status.reason) == ("Failed", "BackoffLimitExceeded")
+    assert "job-1-2 exited with code 143" in third.status.message
+
+
+@pytest.mark.parametrize(("ending", "lifetime"), [(TERMINATED, 600), (EVICTED, 1)])
+def test_rare_terminations_and_any_number_of_disruptions_cost_nothing(ending, lifetime):
+    plans = crash_repeatedly(3, ending=ending, lifetime=lifetime, backoffLimit=0)
+    assert [actions(plan) for plan in plans] == ["+1-1", "+1-2", "+1-3"]
 
 
 def test_one_bad_gpu_never_fails_a_job_that_progresses():
@@ -170,6 +195,12 @@ def test_a_crash_after_the_finish_is_named():
     plan = plan_for(job(), pod(0, 0, CRASHED), pod(1, 0, FINISHED))
     assert plan.status.state == "Complete"
     assert "job-0-0 exited with code 1" in plan.status.message
+
+
+def test_a_finished_pod_is_not_lost_when_its_sidecar_is_stopped():
+    finishing = plan_for(job(), pod(0, 0, FINISHED, terminal=False), pod(1))
+    plan = plan_for(after(finishing), pod(0, 0, TERMINATED, stopping=True), pod(1))
+    assert (plan.status, plan.losses, plan.events) == (finishing.status, [], [])
 
 
 def test_a_resume_forgives_crashes_and_reads_the_claim_anew():

@@ -31,7 +31,9 @@ BAD_INIT = {"name": "fetch", "state": {"terminated": {"exitCode": 2, "message": 
     ("pod", "outcome", "detail"),
     [
         (body(exited(0)), Outcome.FINISHED, "final model"),
-        (body(exited(143)), Outcome.DISRUPTED, "SIGTERM"),
+        (body(exited(143)), Outcome.TERMINATED, "SIGTERM"),
+        (body(exited(143) | PREEMPTED), Outcome.DISRUPTED, "PreemptionByScheduler"),
+        (body(exited(137) | {"reason": "DeadlineExceeded"}), Outcome.TERMINATED, "activeDeadlineSeconds"),
         (body(exited(1, message="Traceback\nValueError: x\n\n")), Outcome.CRASHED, "code 1: ValueError: x"),
         (body(exited(137) | {"reason": "Evicted"} | PREEMPTED), Outcome.DISRUPTED, "disrupted"),
         (

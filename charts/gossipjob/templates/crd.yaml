@@ -2028,7 +2028,7 @@ spec:
                     index: {description: The worker's index., type: integer}
                     attempt: {description: The worker's pod is named JOB-INDEX-ATTEMPT., type: integer}
                     crashes: {description: 'Its crashes since the job last made progress, which backoffLimit bounds.', type: integer}
-                    streak: {description: Its crashes since it last ran for ten minutes. Each doubles the wait for the next pod., type: integer}
+                    streak: {description: Its crashes and terminations since it last ran for ten minutes. Each doubles the next wait., type: integer}
                     retryTime: {format: date-time, type: string, description: The next pod is not created before this time.}
                   required: [index]
                   type: object
