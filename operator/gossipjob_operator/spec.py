@@ -58,7 +58,7 @@ class Output(Model):
 
 
 class Gossip(Model):
-    """How workers mix their weights."""
+    """How workers mix their weights. A field that is set wins over the script's argument to Gossip."""
 
     model_config = ConfigDict(
         json_schema_extra=rules(
@@ -77,6 +77,10 @@ class Gossip(Model):
 
     bits: int | None = Field(default=None, json_schema_extra={"enum": list(BIT_WIDTHS)})
     """The most bits sent for a weight in an exchange. Slow links use fewer. Default: 2."""
+
+    boost: bool | None = None
+    """Raise the rate of optimizers like Adam, so that DDP's stays the right one. Set it to false if the
+    rate was tuned under gossip. Default: true."""
 
     timeout_seconds: int | None = Field(default=None, ge=1, le=3600)
     """How long a silent peer is waited for before its edge is closed. Default: 10."""

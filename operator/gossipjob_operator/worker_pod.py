@@ -77,6 +77,7 @@ def _set_environment(job: Job, slot: Slot, spec: Json, worker: Json, output: str
         Env.RULE: gossip.rule,
         Env.FANOUT: gossip.fanout,
         Env.BITS: gossip.bits,
+        Env.BOOST: {True: "on", False: "off", None: None}[gossip.boost],
         Env.TIMEOUT: gossip.timeout_seconds,
         Env.RESUME: checkpoint.resume_from,
         Env.CHECKPOINT_SECONDS: checkpoint.interval_seconds,

@@ -65,12 +65,13 @@ def test_all_of_the_template_survives_unchanged():
 
 
 def test_optional_settings_reach_the_worker_only_when_set():
-    settings = {"gossip": {"rule": "push-sum", "fanout": 2, "bits": 1, "timeoutSeconds": 3}}
+    settings = {"gossip": {"rule": "push-sum", "fanout": 2, "bits": 1, "boost": False, "timeoutSeconds": 3}}
     settings["checkpoint"] = {"intervalSeconds": 9, "resumeFrom": "gs://a/$b"}
     assert dict(env(build(**settings)).items() - env(build()).items()) == {
         "GOSSIP_RULE": "push-sum",
         "GOSSIP_FANOUT": "2",
         "GOSSIP_BITS": "1",
+        "GOSSIP_BOOST": "off",
         "GOSSIP_TIMEOUT": "3",
         "GOSSIP_CHECKPOINT_SECONDS": "9",
         "GOSSIP_RESUME": "gs://a/$$b",

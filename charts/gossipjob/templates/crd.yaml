@@ -75,7 +75,7 @@ spec:
               activeDeadlineSeconds: {maximum: 315360000, minimum: 1, type: integer, description: 'The job fails this long after it started or last resumed. Default: never.'}
               ttlSecondsAfterFinished: {maximum: 315360000, minimum: 0, type: integer, description: 'The job and its pods are deleted this long after it ends. Its output stays. Default: never.'}
               gossip:
-                description: How workers mix their weights.
+                description: How workers mix their weights. A field that is set wins over the script's argument to Gossip.
                 properties:
                   rule:
                     enum: [pair, push-sum]
@@ -86,6 +86,7 @@ spec:
                     type: integer
                     description: 'The most bits sent for a weight in an exchange. Slow links use fewer. Default: 2.'
                     enum: [1, 2, 4, 8]
+                  boost: {type: boolean, description: 'Raise the rate of optimizers like Adam, so that DDP''s stays the right one. Set it to false if the rate was tuned under gossip. Default: true.'}
                   timeoutSeconds: {maximum: 3600, minimum: 1, type: integer, description: 'How long a silent peer is waited for before its edge is closed. Default: 10.'}
                 type: object
                 x-kubernetes-validations:
