@@ -1,9 +1,10 @@
-"""The Kubernetes operator that runs GossipJobs. Imports point one way:
+"""The Kubernetes operator that runs GossipJobs. Start reading at `reconciler`, then `decide`.
 
-    __main__ (kopf) -> controller -> client, cache, poller            I/O
-                                  -> decide -> ledger, diagnosis      pure: the clock is passed in
-                                  -> manifests                        pure
-    all of them -> job, spec, status, pod                             the data
+    __main__ (kopf) -> controller -> a reconciler for each job, which uses
+        client, cache, poller, events, metrics          I/O
+        decide -> ledger, hangs, diagnosis, report      pure: the clock is passed in
+        worker_pod, manifests                           pure: what to create
+        job, spec, status, pod, world                   the data
 
-`crd` generates the CustomResourceDefinition from `spec` and `status`.
+`crd` generates the CustomResourceDefinition from `spec`, `status` and `template_schema`.
 """

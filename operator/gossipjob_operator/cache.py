@@ -29,7 +29,7 @@ class Cache:
         self._entries: defaultdict[JobKey, dict[tuple[Kind, str], _Entry]] = defaultdict(dict)
         self._on_change = on_change
 
-    def keys(self) -> list[JobKey]:
+    def job_keys(self) -> list[JobKey]:
         return list(self._entries)
 
     def get(self, key: JobKey, kind: Kind, name: str) -> Json | None:
@@ -54,7 +54,7 @@ class Cache:
 
     def prune(self, kind: Kind, namespace: str | None, listed: set[tuple[str, str]], version: int) -> None:
         """Forget what a list taken at `version` did not have, unless the cache has newer word of it."""
-        for key in self.keys():
+        for key in self.job_keys():
             if namespace not in (None, key.namespace):
                 continue
             entries = self._entries[key]

@@ -50,6 +50,10 @@ class ApiError(Exception):
         self.code = code
 
 
+API_FAILURES = (ApiError, *UNREACHABLE)
+"""What a call raises for no fault of the operator's."""
+
+
 class Client:
     def __init__(self, api: client.ApiClient) -> None:
         self._api = api

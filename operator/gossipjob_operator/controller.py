@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import aiohttp
 
 from gossipjob_operator import metrics
 from gossipjob_operator.cache import Cache, JobKey
-from gossipjob_operator.client import JOBS, PODS, POLICIES, SERVICES, UNREACHABLE, ApiError, Client, Kind
+from gossipjob_operator.client import API_FAILURES, JOBS, PODS, POLICIES, SERVICES, Client, Kind
 from gossipjob_operator.poller import Poller
 from gossipjob_operator.reconciler import Reconciler
 from gossipjob_operator.resource import NAME_LABEL, Json
@@ -20,7 +21,12 @@ SELECTORS = {PODS: NAME_LABEL, SERVICES: NAME_LABEL, POLICIES: NAME_LABEL, JOBS:
 """What is watched. The API server does the filtering, so other workloads cost the operator nothing."""
 
 RESYNC_SECONDS = 60
-SETTLE_SECONDS = 2
+SETTLE_SECONDS = 2  # so that the events of one lost watch lead to one list
+
+
+class _Running(NamedTuple):
+    reconciler: Reconciler
+    task: asyncio.Task[None]
 
 
 class Controller:
@@ -32,7 +38,7 @@ class Controller:
             connector=aiohttp.TCPConnector(limit=0, force_close=True), auto_decompress=False
         )
         self._cache = Cache(self._wake)
-        self._running: dict[JobKey, tuple[Reconciler, asyncio.Task[None]]] = {}
+        self._running: dict[JobKey, _Running] = {}
         self._relisted = asyncio.Event()
         self._resyncing: asyncio.Task[None] | None = None
 
@@ -44,11 +50,13 @@ class Controller:
         """No job is reconciled before all pods are known."""
         await self._resync()
         self._resyncing = asyncio.create_task(self._keep_resyncing())
-        for key in self._cache.keys():  # noqa: SIM118
+        for key in self._cache.job_keys():
             self._wake(key)
 
     async def close(self) -> None:
-        tasks = [task for _, task in self._running.values()] + ([self._resyncing] if self._resyncing else [])
+        tasks = [each.task for each in self._running.values()] + (
+            [self._resyncing] if self._resyncing else []
+        )
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -62,18 +70,19 @@ class Controller:
             self._relisted.set()
 
     def _wake(self, key: JobKey) -> None:
+        """Tell a job's reconciler of a change. One starts for a new job, and ends with its job."""
         if not self._resyncing:
-            return
+            return  # `start` has not seen all pods yet.
         job = self._cache.get(key, JOBS, key.name)
         uid = job["metadata"]["uid"] if job else None
-        if key in self._running and self._running[key][0].uid != uid:
-            self._running.pop(key)[1].cancel()
+        if key in self._running and self._running[key].reconciler.uid != uid:
+            self._running.pop(key).task.cancel()
             metrics.forget(key)
         if key in self._running:
-            self._running[key][0].changed.set()
+            self._running[key].reconciler.changed.set()
         elif uid:
             reconciler = Reconciler(key, uid, self._cache, self._client, Poller(self._client, self._http))
-            self._running[key] = reconciler, asyncio.create_task(reconciler.run(self._poll_seconds))
+            self._running[key] = _Running(reconciler, asyncio.create_task(reconciler.run(self._poll_seconds)))
 
     async def _keep_resyncing(self) -> None:
         """kopf does not report what was deleted while its watch was down; only a list of our own shows it.
@@ -89,8 +98,8 @@ class Controller:
             try:
                 await self._resync()
             except Exception as error:
-                expected = isinstance(error, (ApiError, *UNREACHABLE))
-                logger.warning("cannot list, will retry: %r", error, exc_info=not expected)
+                is_bug = not isinstance(error, API_FAILURES)
+                logger.warning("cannot list, will retry: %r", error, exc_info=is_bug)
                 self._relisted.set()
 
     async def _resync(self) -> None:

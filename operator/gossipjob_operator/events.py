@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from gossipjob_operator.client import EVENTS, UNREACHABLE, ApiError, Client
+from gossipjob_operator.client import API_FAILURES, EVENTS, Client
 from gossipjob_operator.job import Job
 from gossipjob_operator.manifests import reference
 from gossipjob_operator.report import LONGEST_MESSAGE
@@ -36,6 +36,6 @@ async def post_events(client: Client, job: Job, notes: Sequence[Note]) -> None:
         }
         try:
             await client.create(EVENTS, event)
-        except (ApiError, *UNREACHABLE) as error:
+        except API_FAILURES as error:
             logger.warning("%s/%s: cannot post an event: %r", namespace, name, error)
             return

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from gossipjob_operator import diagnosis, manifests, metrics
 from gossipjob_operator.cache import Cache, JobKey
 from gossipjob_operator.client import (
+    API_FAILURES,
     CLAIMS,
     JOBS,
     PODS,
@@ -64,11 +65,11 @@ class Reconciler:
             self.changed.clear()
             try:
                 with metrics.RECONCILE_SECONDS.time(), metrics.RECONCILE_ERRORS.count_exceptions():
-                    wait, failures = await self._reconcile(), 0
+                    wait, failures = await self.reconcile(), 0
             except Exception as error:
                 failures += 1
                 wait = _retry_seconds(failures)
-                await self._complain(error, first=failures == 1)
+                await self._complain(error, announce=failures == 1)
             await asyncio.sleep(REST_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait):
@@ -85,10 +86,10 @@ class Reconciler:
                 await self._poller.read_workers(job, self._pods())
                 await self._poller.read_warnings(job, self._pods())
             except Exception as error:
-                await self._complain(error, first=False)
+                await self._complain(error, announce=False)
             self.changed.set()
 
-    async def _reconcile(self) -> float | None:
+    async def reconcile(self) -> float | None:
         """One pass. Returns the seconds until the next is due, or None if that takes a change."""
         job = self._job()
         await self._find_claim(job)
@@ -218,14 +219,13 @@ class Reconciler:
         if body:
             self._cache.put(kind, body)
 
-    async def _complain(self, error: Exception, *, first: bool) -> None:
-        expected = isinstance(error, (ApiError, *UNREACHABLE))
-        logger.warning("%s/%s: will retry after %r", *self._key, error, exc_info=not expected)
-        if first and not isinstance(error, UNREACHABLE):
+    async def _complain(self, error: Exception, *, announce: bool) -> None:
+        is_bug = not isinstance(error, API_FAILURES)
+        logger.warning("%s/%s: will retry after %r", *self._key, error, exc_info=is_bug)
+        if announce and not isinstance(error, UNREACHABLE):
+            note = Note("OperatorError", str(error), warning=True)
             with contextlib.suppress(ValueError):  # The job itself may be what cannot be read.
-                await post_events(
-                    self._client, self._job(), [Note("OperatorError", str(error), warning=True)]
-                )
+                await post_events(self._client, self._job(), [note])
 
 
 def _retry_seconds(failures: int) -> float:

@@ -12,6 +12,7 @@ from gossipjob_operator.resource import INDEX_LABEL, WORKER_CONTAINER, Json
 from gossipjob_operator.status import Slot
 
 GPU = "nvidia.com/gpu"
+OUTPUT_VOLUME = "gossipjob-output"
 OUTPUT_PATH = "/output"
 SPARE_OUTPUT_PATH = "/gossipjob-output"
 USER_ID = 1000
@@ -39,7 +40,10 @@ def worker_pod(job: Job, slot: Slot, *, one_node: bool) -> Json:
     worker = next((each for each in given if each["name"] == WORKER_CONTAINER), {"name": WORKER_CONTAINER})
     spec["containers"] = [worker, *(each for each in given if each is not worker)]
     _run(job, worker)
-    _set_environment(job, slot, spec, worker, output=_mount(job, spec, worker))
+    # DataLoader passes batches through /dev/shm, which is 64 MiB unless it is mounted.
+    _mount(spec, worker, "/dev/shm", {"name": "gossipjob-shm", "emptyDir": {"medium": "Memory"}})
+    output = _mount_output(job, spec, worker)
+    _set_environment(job, slot, spec, worker, output)
     _restrict(spec)
     _place(job, spec, one_node)
 
@@ -100,40 +104,47 @@ def _set_environment(job: Job, slot: Slot, spec: Json, worker: Json, output: str
     worker["env"] = [each for each in environment if each["name"] not in replaced] + theirs
 
 
-def _mount(job: Job, spec: Json, worker: Json) -> str:
+def _mount(spec: Json, worker: Json, path: str, volume: Json) -> None:
+    _add_missing(spec, "volumes", [volume], key="name")
+    _add_missing(worker, "volumeMounts", [{"name": volume["name"], "mountPath": path}], key="mountPath")
+
+
+def _mount_output(job: Job, spec: Json, worker: Json) -> str:
     """Returns where the worker is to write."""
-
-    def add(path: str, volume: Json) -> None:
-        _add_missing(spec, "volumes", [volume], key="name")
-        _add_missing(worker, "volumeMounts", [{"name": volume["name"], "mountPath": path}], key="mountPath")
-
-    # DataLoader passes batches through /dev/shm, which is 64 MiB unless it is mounted.
-    add("/dev/shm", {"name": "gossipjob-shm", "emptyDir": {"medium": "Memory"}})
-    path = OUTPUT_PATH
-    if job.spec.output.claim_name:
-        claim = {"claimName": job.spec.output.claim_name}
-        # The kubelet cannot mount one claim as two volumes, so use the template's if it has one.
-        same = (
-            each for each in spec["volumes"] if claim.items() <= each.get("persistentVolumeClaim", {}).items()
-        )
-        volume: Json = next(same, {"name": "gossipjob-output", "persistentVolumeClaim": claim})
-        if volume["persistentVolumeClaim"].pop(
-            "readOnly", False
-        ):  # Only the template's own mounts are to be.
-            for container in spec["containers"] + spec.get("initContainers", []):
-                for mount in container.get("volumeMounts", []):
-                    mount.update({"readOnly": True} if mount["name"] == volume["name"] else {})
-        if any(mount["mountPath"].rstrip("/") == path for mount in worker["volumeMounts"]):
+    output, path = job.spec.output, OUTPUT_PATH
+    if output.url:
+        return output.url
+    if output.claim_name:
+        if any(mount["mountPath"].rstrip("/") == path for mount in worker.get("volumeMounts", [])):
             path = SPARE_OUTPUT_PATH  # Or the model would go to the template's volume, and be lost with it.
-        add(path, volume)
-    elif job.spec.output.discard:
-        add(path, {"name": "gossipjob-output", "emptyDir": {}})
-    return job.spec.output.url or f"{path}/{job.metadata.name}"
+        _mount(spec, worker, path, _writable_volume(spec, output.claim_name))
+    else:
+        _mount(spec, worker, path, {"name": OUTPUT_VOLUME, "emptyDir": {}})
+    return f"{path}/{job.metadata.name}"
+
+
+def _writable_volume(spec: Json, claim: str) -> Json:
+    """The template's volume for the claim if it has one, as the kubelet cannot mount a claim as two."""
+    volumes: list[Json] = spec.get("volumes", [])
+    for volume in volumes:
+        source = volume.get("persistentVolumeClaim", {})
+        if source.get("claimName") == claim:
+            if source.pop("readOnly", False):
+                _make_mounts_read_only(spec, volume["name"])
+            return volume
+    return {"name": OUTPUT_VOLUME, "persistentVolumeClaim": {"claimName": claim}}
+
+
+def _make_mounts_read_only(spec: Json, volume_name: str) -> None:
+    for container in _containers(spec):
+        for mount in container.get("volumeMounts", []):
+            if mount["name"] == volume_name:
+                mount["readOnly"] = True
 
 
 def _restrict(spec: Json) -> None:
     """Meet the restricted Pod Security level, except where the template asks for more."""
-    containers = spec["containers"] + spec.get("initContainers", [])
+    containers = _containers(spec)
     users = [each.get("securityContext", {}).get("runAsUser") for each in (spec, *containers)]
     spec["securityContext"] = {
         "runAsNonRoot": 0 not in users,
@@ -172,6 +183,10 @@ def _place(job: Job, spec: Json, one_node: bool) -> None:
     if job.spec.gpus_per_worker:
         tolerations.append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
     _add_missing(spec, "tolerations", tolerations, key="key")
+
+
+def _containers(spec: Json) -> list[Json]:
+    return [*spec["containers"], *spec.get("initContainers", [])]
 
 
 def _add_missing(parent: Json, field: str, defaults: list[Json], *, key: str) -> None:

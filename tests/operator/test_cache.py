@@ -53,4 +53,4 @@ def test_deleted_jobs_leave_nothing_behind():
     cache = Cache(lambda key: None)
     cache.put(PODS, body("job-0-0", 1), deleted=True)
     cache.prune(PODS, None, set(), version=2)
-    assert cache.keys() == []
+    assert cache.job_keys() == []

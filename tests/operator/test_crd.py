@@ -31,11 +31,8 @@ def test_every_field_has_a_description():
 
 def test_the_reference_lists_the_fields_of_the_spec():
     paths = {path.removeprefix("spec.") for path, _ in fields(PARTS["spec"], "spec")}
-    expected = {path for path in paths if not path.startswith("template.")} - {
-        "output",
-        "gossip",
-        "checkpoint",
-    }
+    groups = {"output", "gossip", "checkpoint"}
+    expected = {path for path in paths if not path.startswith("template.")} - groups
     section = (ROOT / "docs/gossipjob.md").read_text().split("## Spec")[1].split("\n## ")[0]
     assert set(re.findall(r"^\| `([\w.]+)`", section, re.MULTILINE)) == expected
 

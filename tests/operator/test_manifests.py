@@ -136,10 +136,7 @@ def test_the_template_can_neither_displace_the_output_claim_nor_make_it_read_onl
         {"name": "data", "persistentVolumeClaim": {"claimName": "models", "readOnly": True}},
     ]
     mounts = [{"name": "scratch", "mountPath": "/output/"}, {"name": "data", "mountPath": "/data"}]
-    template = {"spec": {"volumes": volumes, "containers": [{"name": "worker", "volumeMounts": mounts}]}}
-    spec = worker_pod(job(output={"claimName": "models"}, template=template), Slot(index=0), one_node=False)[
-        "spec"
-    ]
+    spec = build({"volumeMounts": mounts}, {"volumes": volumes}, output={"claimName": "models"})
     [worker] = spec["containers"]
     assert {"name": "data", "persistentVolumeClaim": {"claimName": "models"}} in spec["volumes"]
     assert {"name": "data", "mountPath": "/data", "readOnly": True} in worker["volumeMounts"]
