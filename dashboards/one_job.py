@@ -132,7 +132,15 @@ def _learning() -> list[timeseries.Panel]:
             _highest("grad_norm"),
             log=True,
         ),
-        graph("Learning rate", "Of the first parameter group.", "sci", _spread(_now("learning_rate"))),
+        graph(
+            "Learning rate",
+            "Of the first parameter group: as the script sets it, and as the optimizer steps with it.",
+            "sci",
+            {
+                "the script's": f"quantile(0.5, {_now('learning_rate')})",
+                "boosted": f"quantile(0.5, {_now('learning_rate')} * {_now('rate_boost')})",
+            },
+        ),
         graph(
             "Clipped steps",
             "The share of steps whose grad norm was over max_grad_norm.",

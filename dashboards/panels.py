@@ -107,8 +107,10 @@ def grid(title: str, description: str, unit: str, queries: Sequence[str]) -> tab
 
 
 def firing_alerts(selector: str, *, most: int = 20) -> table.Panel:
-    """When none fires it says so, which an empty table would leave in doubt."""
-    firing = f'group by (alertname, gossipjob, worker) (ALERTS{{{selector}, alertstate="firing"}})'
+    """The chosen jobs' and the operator's. When none fires it says so, as an empty table leaves doubt."""
+    kinds = (selector, 'alertname="GossipJobOperatorDown"')
+    alerts = " or ".join(f'ALERTS{{{kind}, alertstate="firing"}}' for kind in kinds)
+    firing = f"group by (alertname, namespace, gossipjob, worker) ({alerts})"
     query = f'topk({most}, {firing}) or on () label_replace(vector(0), "alertname", "none", "", "")'
     return grid(
         "Firing alerts", f"Up to {most} of them. Each has a section in docs/runbooks.md.", "none", [query]

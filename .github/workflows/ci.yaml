@@ -21,14 +21,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: make lint
       - run: make test
-      - name: Lint
-        run: |
-          source .venv/bin/activate
-          ruff check
-          ruff format --check
-          mypy
-          lint-imports
       - uses: azure/setup-helm@v4
       - uses: helm/kind-action@v1
         with:

@@ -36,6 +36,12 @@ def test_an_unknown_value_is_rejected():
         run("helm", "template", CHART, "--set", "watchNamespace=a")
 
 
+@pytest.mark.parametrize("tag", ["20300101", "v1.2"])
+def test_the_images_tag_is_kept_as_written(tag):
+    rendered = run("helm", "template", CHART, "--values=-", stdin=f"image: {{tag: {tag}}}")
+    assert f'image: "gossipjob-operator:{tag}"' in rendered
+
+
 def test_the_operator_cannot_read_secrets_or_edit_jobs(system):
     assert can(AS_OPERATOR, "create", "secrets")
     for action in (

@@ -178,6 +178,13 @@ def test_every_alert_has_a_case_that_fires_it():
     assert {f"GossipJob{each.split()[0]}" for _, fired in CASES.values() for each in fired} == ALERTS.keys()
 
 
+def test_the_dashboards_show_an_operator_that_is_down(tmp_path):
+    queries = panel_queries(namespace="ml", job="gpt", __rate_interval="", __range="")
+    shown = {query: ['{alertname="GossipJobOperatorDown"}'] for _, query, _ in queries if "ALERTS" in query}
+    assert len(shown) == 2
+    assert "SUCCESS" in promtool(tmp_path, {}, shown, rules=[MONITORING / "alerts.yaml"])
+
+
 def test_no_panel_of_a_job_is_crowded_at_256_workers(tmp_path):
     series = {}
     for index in range(256):

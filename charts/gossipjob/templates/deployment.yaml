@@ -26,7 +26,8 @@ spec:
       {{- end }}
       containers:
         - name: operator
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          {{- /* Helm reads `tag: 20300101` as a float, which only toJson prints without an exponent. */}}
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion | toJson | trimAll `"` }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --health-host=$(POD_IP)

@@ -20,8 +20,8 @@ spec:
   selector:
     matchExpressions: [{key: gossipjob.dev/name, operator: Exists}]
   podMetricsEndpoints:
-    # With no `port`, every port is a candidate, and the relabelings pick those that serve metrics.
-    - interval: {{ .Values.monitoring.interval }}
+    - port: metrics
+      interval: {{ .Values.monitoring.interval }}
       relabelings: {{- get $relabelings "gossipjob-workers" | toYaml | nindent 8 }}
 ---
 apiVersion: monitoring.coreos.com/v1
