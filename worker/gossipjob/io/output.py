@@ -75,6 +75,14 @@ class Output:
         with suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
 
+    def prune(self, name: str) -> None:
+        """Remove a file, if it is still one, and the folders that this leaves empty."""
+        if self._fs.isfile(self._path(name)):
+            self.remove(name)
+        with suppress(OSError):  # at the first that is not empty
+            for folder in Path(name).parents[:-1] if self._local else ():
+                Path(self._root, folder).rmdir()
+
     def remove_folder(self, name: str) -> None:
         self._fs.invalidate_cache()
         self._fs.rm(self._path(name), recursive=True)
