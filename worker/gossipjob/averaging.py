@@ -26,22 +26,23 @@ def average(worker: Worker, mean: dict[str, Tensor]) -> dict[str, Tensor]:
     are those of older weights. So buffers count by recent work, and integer ones are the busiest worker's.
     """
     types = {name: tensor.dtype for name, tensor in mean.items()}
-    unmixed, works = worker.replica.unmixed(), [worker.recent_work(worker.mesh.me)]
+    works = [worker.recent_work(worker.mesh.me)]
     peers = worker.others(Phase.WAITING)[: _MOST_AVERAGED - 1]
     whole = _is_worth_fetching_weights(worker, len(peers))
     if not whole:
         log.info("the link is slow and gossip has mixed well, so the final model is one worker's weights")
-    for peer in peers if whole or unmixed else []:
-        fetched = worker.fetch(peer, "weights" if whole else "buffers")
-        if not fetched or worker.ledger.standing(fetched[1], worker.slack) != Standing.LEVEL:
+    request = worker.request("weights" if whole else "buffers")
+    for peer in peers if whole or request.unmixed else []:
+        fetched = worker.fetch(peer, request)
+        if not fetched or worker.ledger.standing(fetched.ledger, worker.slack) != Standing.LEVEL:
             continue
-        worker.ledger = worker.ledger.merge(fetched[1])
+        worker.ledger = worker.ledger.merge(fetched.ledger)
         works.append(work := worker.recent_work(peer))
-        for name, theirs in fetched[0].items():
+        for name, theirs in fetched.state.items():
             if torch.equal(mean[name], theirs):
                 continue  # as a frozen base is, which in fp32 could fill the memory
             if theirs.is_floating_point():
-                share = work / sum(works) if name in unmixed and any(works) else 1 / len(works)
+                share = work / sum(works) if name in request.unmixed and any(works) else 1 / len(works)
                 ours = mean[name].to(torch.promote_types(types[name], torch.float32))
                 mean[name] = ours.where(ours == theirs, ours.lerp(theirs.to(ours.dtype), share))
             elif work > max(works[:-1]):

@@ -91,10 +91,8 @@ def _wait_for_the_end(worker: Worker) -> None:
 
 def _loss_is_in_doubt(worker: Worker) -> bool:
     """A worker that was wrongly given up for gone needs a moment to say so."""
-    present, lately = (
-        {each.index for each in worker.mesh.members()},
-        time.monotonic() - worker.settings.timeout / 2,
-    )
+    present = {each.index for each in worker.mesh.members()}
+    lately = time.monotonic() - worker.settings.timeout / 2
     return any(at > lately for index, at in worker.mesh.lost.items() if index not in present)
 
 
@@ -105,9 +103,9 @@ def _agree_on_a_model(worker: Worker, export: Export | None) -> bool:
         if (finished or worker.is_first(Phase.WAITING)) and is_finished(worker.output):
             return False
         if finished:
-            if fetched := worker.fetch(secrets.choice(finished), "weights"):
-                worker.ledger = fetched[1]
-                _publish(worker, fetched[0], export)
+            if fetched := worker.fetch(secrets.choice(finished), worker.request("weights")):
+                worker.ledger = fetched.ledger
+                _publish(worker, fetched.state, export)
                 return False
         elif worker.is_first(Phase.WAITING):
             take_better_checkpoint(worker)

@@ -39,7 +39,8 @@ def join(worker: Worker) -> bool:
     deadline = time.monotonic() + settings.timeout
     expected = max(settings.workers, settings.index + 1)
 
-    while not worker.take_from_any():
+    request = worker.request("state", worker.handover.untrained_digest)
+    while not worker.take_from_any(request):
         gathered = mesh.explored.is_set() and len(mesh.members()) >= expected
         may_found = worker.is_first(Phase.JOINING) and not worker.others(*HOLDERS)
         if may_found and (gathered or time.monotonic() > deadline):

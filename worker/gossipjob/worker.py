@@ -4,15 +4,15 @@ import logging
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gossipjob.contract import EXIT_TERMINATED, Phase, Rule
 from gossipjob.errors import GossipError
 from gossipjob.io.checkpoints import Checkpoints
 from gossipjob.io.edge import Edge
-from gossipjob.io.handover import Handover, Part
+from gossipjob.io.handover import Handover, Part, Request
 from gossipjob.io.mesh import Mesh
 from gossipjob.io.output import Output
 from gossipjob.io.siblings import Siblings
@@ -39,6 +39,11 @@ HOLDERS = (Phase.STEPPING, Phase.WAITING)
 _SLACK_STEPS = 32
 # About how far back, in steps of the job, the running statistics of a BatchNorm layer remember.
 _RECENT_STEPS = 16
+
+
+class Fetched(NamedTuple):
+    state: dict[str, Any]
+    ledger: Ledger
 
 
 class Worker:
@@ -130,7 +135,6 @@ class Worker:
         level = self._compare_ledgers()
         if level is not None and batches is not None:
             self.ledger = self.ledger.after_step(self.counter, batches, self.settings.processes)
-            self.handover.untrained_digest = None
         if self.ledger.job_step >= self._earlier[1].job_step + _RECENT_STEPS:
             self._earlier = (self._earlier[1], self.ledger)
         self.mesh.vouched = self.ledger
@@ -146,13 +150,13 @@ class Worker:
         if not self.replica.is_finite():
             self.vitals.suspect = True
             return None
-        if part == "nothing":
-            return Snapshot.of({}, **self.header())
-        if part == "buffers":
-            return Snapshot.of(self.replica.unmixed(), **self.header())
-        return Snapshot.of(
-            self.replica.state_dict() if part == "state" else self.replica.tensors(), **self.header()
-        )
+        contents: dict[Part, Callable[[], Mapping[str, Any]]] = {
+            "state": self.replica.state_dict,
+            "weights": self.replica.tensors,
+            "buffers": self.replica.unmixed,
+            "nothing": dict,
+        }
+        return Snapshot.of(contents[part](), **self.header())
 
     def checkpoint(self) -> None:
         """Begin to save, if there is anything worth it."""
@@ -168,12 +172,17 @@ class Worker:
             "ledger": self.ledger.to_json(),
         }
 
-    def fetch(self, peer: Member, part: Part) -> tuple[dict[str, Any], Ledger] | None:
-        if not (fetched := self.handover.fetch(peer, part, self.replica.unmixed())):
+    def request(self, part: Part, untrained_digest: str | None = None) -> Request:
+        return Request(part, self.replica.unmixed(), untrained_digest)
+
+    def fetch(self, peer: Member, request: Request) -> Fetched | None:
+        """None if the peer cannot give it now, or it is not finite."""
+        if not (answer := self.handover.fetch(peer, request)):
             return None
-        state = fetched[0].state()
-        weights = state.get("model", {}) if part == "state" else state
-        return (state, fetched[1]) if all_finite(map(weights.get, self.replica.finite_names)) else None
+        snapshot, ledger = answer
+        state = snapshot.state()
+        weights = state.get("model", {}) if request.part == "state" else state
+        return Fetched(state, ledger) if all_finite(map(weights.get, self.replica.finite_names)) else None
 
     def adopt(self, state: Mapping[str, Any], ledger: Ledger, *, keep_settings: bool = False) -> None:
         """Drop this worker's state, and the work that only it knew of, for the job's."""
@@ -198,10 +207,10 @@ class Worker:
             snapshot = Snapshot.of(self.replica.state_dict())
             self.siblings.order("take state", snapshot.tensors, **snapshot.header)
 
-    def take_from_any(self) -> bool:
+    def take_from_any(self, request: Request) -> bool:
         """Try once to take the job's state from a peer that has it."""
         holders = self.others(*HOLDERS)
-        if fetched := holders and self.fetch(donor := secrets.choice(holders), "state"):
+        if fetched := holders and self.fetch(donor := secrets.choice(holders), request):
             self.adopt(*fetched)
             log.info("took the job's state from worker %d, at step %d", donor.index, self.ledger.job_step)
         return bool(fetched)
@@ -218,10 +227,10 @@ class Worker:
                     ahead.append(edge.peer)
         if ahead:
             self.mesh.vouched = None
-            fetched = self.fetch(donor := secrets.choice(ahead), "state")
-            if fetched and self.ledger.standing(fetched[1], slack) == Standing.BEHIND:
-                log.info("fell behind; took worker %d's state, at step %d", donor.index, fetched[1].job_step)
+            fetched = self.fetch(donor := secrets.choice(ahead), self.request("state"))
+            if fetched and self.ledger.standing(fetched.ledger, slack) == Standing.BEHIND:
                 self.adopt(*fetched)
+                log.info("fell behind; took worker %d's state, at step %d", donor.index, self.ledger.job_step)
                 return None
         for _, theirs in level:
             self.ledger = self.ledger.merge(theirs)
@@ -242,7 +251,6 @@ class Worker:
             self._shards.reunite()
         for channel, message in outbox:
             by_channel[channel].send(message)
-            self.handover.untrained_digest = None
         if self.mixer.distance is not None:
             self.vitals.note(distance=self.mixer.distance)
             self.mixer.distance = None
@@ -254,7 +262,8 @@ class Worker:
         self.enter(Phase.JOINING)
         patience = self.settings.timeout / 5 if self.others() else 0
         seen_at = time.monotonic()
-        while not self.take_from_any():
+        request = self.request("state")
+        while not self.take_from_any(request):
             if self.others(*HOLDERS):
                 seen_at = time.monotonic()
             elif time.monotonic() >= seen_at + patience:

@@ -9,7 +9,8 @@ import queue
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from hashlib import sha256
 from typing import Any, Literal
 
@@ -28,9 +29,31 @@ Part = Literal["state", "weights", "buffers", "nothing"]  # "buffers" has frozen
 _MOST_RECEIVERS = 3
 
 
+@dataclass(frozen=True)
+class Request:
+    """What a worker asks its peers for, and what it has that they need not send.
+
+    Hashing a frozen base takes seconds, so one request serves every try until the script runs again. No
+    longer: a script can change a tensor through `.data`, and leave no sign of it.
+    """
+
+    part: Part
+    unmixed: Mapping[str, Tensor]
+    untrained_digest: str | None = None
+
+    @cached_property
+    def held(self) -> dict[str, Tensor]:
+        return Snapshot.of({"model": self.unmixed} if self.part == "state" else self.unmixed).tensors
+
+    @cached_property
+    def details(self) -> dict[str, Any]:
+        digests = {name: _digest(tensor) for name, tensor in self.held.items()}
+        return {"digest": self.untrained_digest, "held": digests}
+
+
 class Handover:
     def __init__(self, mesh: Mesh) -> None:
-        self.untrained_digest: str | None = None  # of this worker's weights, until they first change
+        self.untrained_digest: str | None = None  # of the state that this worker brought, if it kept that
         self._mesh = mesh
         self._requests: queue.SimpleQueue[tuple[Part, Future[Snapshot | None]]] = queue.SimpleQueue()
         self._places = threading.Semaphore(_MOST_RECEIVERS)
@@ -52,30 +75,25 @@ class Handover:
                 self._sending.add(promise)
                 promise.set_result(take_once(part))
 
-    def fetch(
-        self, peer: Member, part: Part, unmixed: Mapping[str, Tensor]
-    ) -> tuple[Snapshot, Ledger] | None:
-        """A peer's state or weights, and its ledger. None if it cannot give them now.
-
-        Those of this worker's `unmixed` tensors that the peer has alike, such as a frozen base, are not sent.
-        """
-        held = Snapshot.of({"model": unmixed} if part == "state" else unmixed).tensors
-        digests = {name: _digest(tensor) for name, tensor in held.items()}
+    def fetch(self, peer: Member, request: Request) -> tuple[Snapshot, Ledger] | None:
+        """A part of a peer's state, and its ledger. None if it cannot give them now."""
         try:
-            with self._mesh.call(peer.address, part, digest=self.untrained_digest, held=digests) as (wire, _):
+            with self._mesh.call(peer.address, request.part, **request.details) as (wire, _):
                 while "header" not in (frame := wire.receive()):
                     pass
-                snapshot = Snapshot(frame["header"], held | wire.receive_tensors())
+                snapshot = Snapshot(frame["header"], request.held | wire.receive_tensors())
                 return snapshot, Ledger.from_json(wire.receive())
         except LOST as error:
-            log.debug("worker %d did not give its %s: %s", peer.index, part, error)
+            log.debug("worker %d did not give its %s: %s", peer.index, request.part, error)
             return None
 
     def _serve(self, wire: Wire, hello: Mapping[str, Any]) -> None:
-        if self._mesh.vouched is None or not self._places.acquire(blocking=False):
+        if (vouched := self._mesh.vouched) is None:
             return
         # Workers that start from the same seed or the same pretrained model have nothing to send.
-        alike = hello["want"] == "state" and hello["digest"] and hello["digest"] == self.untrained_digest
+        alike = not vouched.work and hello["digest"] and hello["digest"] == self.untrained_digest
+        if not self._places.acquire(blocking=False):
+            return
         promise: Future[Snapshot | None] = Future()
         try:
             self._requests.put(("nothing" if alike else hello["want"], promise))
