@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import fsspec
@@ -63,11 +64,19 @@ def test_a_failed_export_fails_the_job_and_a_second_run_only_exports(tmp_path, s
     assert (Output(out).load("model.safetensors").tensors["weight"] < 1).all()
 
 
-def test_removing_the_model_has_it_exported_again():
-    train("out", write)
-    Path("out/model.safetensors").unlink()
-    assert train("out", write) == 0
-    assert exporter_of(Path("out").absolute()) == "0"
+def test_removing_the_model_has_it_exported_again_in_place_of_our_files_alone(tmp_path):
+    def earlier(model, folder):
+        write(model, folder / "weights.safetensors", by="earlier")  # a folder, where a file will be
+        (folder / "deep").touch()  # and the other way round
+
+    train(out := tmp_path / "out", earlier)
+    for by in ("second", "third"):
+        (notes := out / "export/notes").write_text("the user's")
+        (out / "model.safetensors").unlink()
+        assert train(out, partial(write, by=by)) == 0
+        assert notes.read_text() == "the user's"
+        notes.unlink()
+        assert exporter_of(out) == by
 
 
 @pytest.mark.parametrize("scheme", ["", "memory://"])
