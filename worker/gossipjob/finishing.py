@@ -75,7 +75,7 @@ def _wait_for_the_end(worker: Worker) -> None:
     timeout = worker.settings.timeout
     worker.gossip(None)
     while not worker.ledger.spent and not worker.others(Phase.FINISHED):
-        if worker.terminated:
+        if worker.sigterm.received:
             leave(worker)
         if not worker.others(Phase.STEPPING, Phase.JOINING) and not _loss_is_in_doubt(worker):
             return

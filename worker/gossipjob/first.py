@@ -16,7 +16,7 @@ from torch import Tensor
 from gossipjob import finishing, joining, leaving, openings
 from gossipjob.contract import Phase
 from gossipjob.errors import GossipError
-from gossipjob.lockstep import Note
+from gossipjob.lockstep import Lockstep, Note
 from gossipjob.rules.ledger import Ledger
 from gossipjob.rules.membership import Member
 from gossipjob.schedules import Schedules
@@ -26,16 +26,19 @@ from gossipjob.worker import Worker
 log = logging.getLogger("gossipjob")
 
 _MOST_REPORTED = 100
+_FIRST_CHECK_STEP = 20
 _CHECK_EVERY_SECONDS = 10
 
 
 class FirstProcess:
-    def __init__(self, worker: Worker, telemetry: Telemetry) -> None:
+    def __init__(self, worker: Worker, telemetry: Telemetry, lockstep: Lockstep) -> None:
         self.me = worker.mesh.me
         self.members: list[Member] = []  # those who train
         self.done = False
         self.late = False  # the job had finished before this worker came
         self.worker = worker
+        self.lockstep = lockstep
+        self.sigterm = worker.sigterm
         self._made_model: bool | None = None  # None until the job has finished
         self._schedules = Schedules(worker)
         self._twins = openings.Twins(worker)
@@ -49,14 +52,6 @@ class FirstProcess:
     def leader(self) -> bool:
         worker = self.worker
         return worker.is_first(worker.mesh.me.phase) if self._made_model is None else self._made_model
-
-    @property
-    def terminated(self) -> bool:
-        return self.worker.terminated
-
-    @terminated.setter
-    def terminated(self, value: bool) -> None:
-        self.worker.terminated = value
 
     def spend(self, activity: str) -> None:
         self.worker.vitals.spend(activity)
@@ -87,25 +82,27 @@ class FirstProcess:
         if not vitals.steps:
             self._twins.begin([note.opening for note in notes])
         if any(note.terminated for note in notes):
-            worker.terminated = True
+            self.sigterm.received = True
         vitals.samples += sum(note.samples for note in notes)
         vitals.step(loss, grad_norm)
         self._schedules.check()
         with self._in_charge():
             worker.gossip(batches)
-            if worker.terminated and not self._is_done():
+            if self.sigterm.received and not self._is_done():
                 leaving.leave(worker)
             if worker.checkpoints.saw_work > worker.ledger.work:
                 joining.take_better_checkpoint(worker)
-        if worker.checkpoints.is_due(worker.ledger, worker.place(Phase.STEPPING)):
+        worker.checkpoints.follow(worker.ledger, worker.place(Phase.STEPPING))
+        if worker.checkpoints.is_due:
             worker.checkpoint()
-        if time.monotonic() > self._checked_at + _CHECK_EVERY_SECONDS or vitals.steps == 20 or self.done:
+        overdue = time.monotonic() > self._checked_at + _CHECK_EVERY_SECONDS
+        if overdue or vitals.steps == _FIRST_CHECK_STEP or self.done:
             self._check()
 
-    def finish(self, export: finishing.Export | None, *, broken_off: bool) -> None:
+    def finish(self, export: finishing.Export | None) -> None:
         worker = self.worker
         with self._in_charge():
-            if broken_off:  # so some processes have taken a step more than others
+            if self.lockstep.broken_off:  # so some processes have taken a step more than others
                 worker.share_state()
             if self.late:
                 finishing.take_final_model(worker)  # again, as a loop that ignores `done` has trained it
@@ -116,8 +113,8 @@ class FirstProcess:
     def abandon(self, error: BaseException) -> None:
         """The script has raised an exception. The other processes may be anywhere, so they get no orders."""
         worker = self.worker
-        # SIGTERM to the whole process group kills a DataLoader's children, which raises.
-        if worker.terminated and worker.mesh.me.phase == Phase.STEPPING:
+        # After SIGTERM it probably comes of the signal, which may also kill a DataLoader's children.
+        if self.sigterm.received and worker.mesh.me.phase == Phase.STEPPING:
             worker.siblings.part()
             leaving.leave(worker)
         if isinstance(error, KeyboardInterrupt) and not worker.others(Phase.STEPPING):

@@ -1,11 +1,8 @@
 """`Gossip`: what a training script wraps around its loop."""
 
 import logging
-import os
-import signal
-import threading
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Self
 
@@ -36,7 +33,6 @@ from gossipjob.worker import Worker
 
 log = logging.getLogger("gossipjob")
 
-_NOT_JOINED = "the job is not joined yet. Use `with Gossip(...) as gossip:`."
 _finished_outputs: set[str] = set()
 
 
@@ -95,6 +91,7 @@ class Gossip:
             masters=masters or {},
         )
         self._steps, self._max_grad_norm, self._export = steps, max_grad_norm, export
+        self._clipper = Clipper(optimizer)
         self._joined: FirstProcess | OtherProcess | None = None
         self._finished = False
 
@@ -138,7 +135,7 @@ class Gossip:
 
     @property
     def done(self) -> bool:
-        return self._role.done or self._lockstep.broken_off
+        return self._role.done or self._role.lockstep.broken_off
 
     @property
     def leader(self) -> bool:
@@ -163,25 +160,23 @@ class Gossip:
         replica, settings = self._replica, self._settings
         with ExitStack() as closing:
             siblings = self._siblings = Siblings(settings, next(iter(replica.trained.values())).device)
-            self._lockstep = Lockstep(replica, siblings)
-            closing.callback(self._lockstep.close)
+            lockstep = Lockstep(replica, siblings)
+            closing.callback(lockstep.close)
             self._booster = Booster(replica.optimizers if settings.boost else [])
             closing.callback(self._booster.close)
-            self._clipper = Clipper(replica.optimizer)
             closing.callback(self._clipper.close)
-            role = OtherProcess(replica, settings, siblings) if settings.process else self._be_first(closing)
-            closing.enter_context(_noting_sigterm(role))
+            role = (
+                OtherProcess(replica, settings, siblings, lockstep)
+                if settings.process
+                else self._be_first(lockstep, closing)
+            )
+            closing.enter_context(role.sigterm.noting())
             self._opening = Opening(replica.model)
             closing.callback(self._opening.close)
             role.join()
             self._joined, self._feeds = role, Feeds(role, settings)
             self._set_boost()
-            if self._booster.optimizers and self.workers > 1 and not self.process:
-                most = boost(self.workers, self._steps, self._steps)
-                log.info(
-                    "averaging shortens this optimizer's steps, so its rate is boosted within each, by up to "
-                    f"{most:.1f}x. {Env.BOOST}=off turns that off."
-                )
+            self._tell_of_boost()
             self._closing = closing.pop_all()
         return self
 
@@ -195,8 +190,8 @@ class Gossip:
             if error is not None and not (isinstance(error, SystemExit) and not error.code):
                 role.abandon(error)
                 return
-            self._lockstep.end()
-            role.finish(self._export, broken_off=self._lockstep.broken_off)
+            role.lockstep.end()
+            role.finish(self._export)
             self._siblings.close()
             self._finished = True
             if self._settings.run or self._settings.peers:  # else the output itself refuses a second job
@@ -239,8 +234,6 @@ class Gossip:
 
     def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
         """In place of torch's, with the limit that DDP has for the mean of all workers' gradients."""
-        if self._joined is None:
-            raise GossipError(_NOT_JOINED)
         return self._clipper.clip([parameters] if isinstance(parameters, Tensor) else parameters, max_norm)
 
     def step(
@@ -265,11 +258,11 @@ class Gossip:
         feeds = self._feeds.by_key
         if samples is None:
             samples = sum(feed.samples for feed in feeds.values())
-        own = Note(samples, role.terminated, opening=0 if feeds else self._opening.fingerprint())
+        own = Note(samples, role.sigterm.received, opening=0 if feeds else self._opening.fingerprint())
         self._opening.close()
         batches = {key: feed.trained() for key, feed in feeds.items()}
         clipped_norm = self._clipper.take_norm()
-        if notes := self._lockstep.step(own):
+        if notes := role.lockstep.step(own):
             role.step(notes, batches, loss, clipped_norm if grad_norm is None else grad_norm)
         self._set_boost()
         role.spend("gossip")
@@ -283,27 +276,21 @@ class Gossip:
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes inside only accumulate, and spare this worker's processes an all-reduce."""
-        return self._together.no_sync()
+        return self._role.lockstep.no_sync()
 
     def average_gradients(self) -> None:
         """Average them over this worker's processes now, if no `backward()` outside `no_sync` just has."""
-        self._together.average_gradients()
+        self._role.lockstep.average_gradients()
 
     def sum_over_processes(self, value: float) -> float:
         """Add up a number over this worker's processes, all of which must call this."""
-        return self._together.sum(value)
+        return self._role.lockstep.sum(value)
 
     @property
     def _role(self) -> FirstProcess | OtherProcess:
         if self._joined is None:
-            raise GossipError(_NOT_JOINED)
+            raise GossipError("the job is not joined yet. Use `with Gossip(...) as gossip:`.")
         return self._joined
-
-    @property
-    def _together(self) -> Lockstep:
-        if self._joined is None:
-            raise GossipError(_NOT_JOINED)
-        return self._lockstep
 
     def _set_boost(self) -> None:
         if self._settings.boost:
@@ -311,7 +298,15 @@ class Gossip:
             self._clipper.boost = boost(stepping, self.job_step, self._steps)
             self._booster.factor = self._clipper.boost if self._booster.optimizers else 1.0
 
-    def _be_first(self, closing: ExitStack) -> FirstProcess:
+    def _tell_of_boost(self) -> None:
+        if self._booster.optimizers and self.workers > 1 and not self.process:
+            most = boost(self.workers, self._steps, self._steps)
+            log.info(
+                "averaging shortens this optimizer's steps, so its rate is boosted within each, by up to "
+                f"{most:.1f}x. {Env.BOOST}=off turns that off."
+            )
+
+    def _be_first(self, lockstep: Lockstep, closing: ExitStack) -> FirstProcess:
         vitals = Vitals(self._replica, self._max_grad_norm)
         closing.callback(vitals.close)
         worker = Worker(self._replica, vitals, self._siblings, self._settings, self._steps)
@@ -321,27 +316,7 @@ class Gossip:
             registry = CollectorRegistry()
             registry.register(self._telemetry)
             closing.callback(serve_http(self._settings.metrics, registry, self._telemetry.reading).close)
-        return FirstProcess(worker, self._telemetry)
-
-
-@contextmanager
-def _noting_sigterm(role: FirstProcess | OtherProcess) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    process = os.getpid()
-
-    def note(number: int, _: object) -> None:
-        role.terminated = True
-        if os.getpid() != process:  # a forked child, such as a pool's, which expects to die of it
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    previous = signal.signal(signal.SIGTERM, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        return FirstProcess(worker, self._telemetry, lockstep)
 
 
 def _log_to_stderr() -> None:

@@ -131,7 +131,7 @@ def _edges_are_ready(worker: Worker) -> bool:
 
 def _wait_for(worker: Worker, condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + worker.settings.timeout
-    while not condition() and time.monotonic() < deadline and not worker.terminated:
+    while not condition() and time.monotonic() < deadline and not worker.sigterm.received:
         worker.pause()
 
 

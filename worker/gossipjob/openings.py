@@ -2,12 +2,14 @@
 
 import logging
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gossipjob.counters import Counter
 from gossipjob.io.wire import raw_bytes
 from gossipjob.worker import Worker
 
@@ -46,16 +48,17 @@ class Twins:
         self._warned = False
 
     def begin(self, fingerprints: list[int]) -> None:
-        self._worker.opening = f"{fingerprints[0]:x}" if fingerprints[0] else ""
-        if fingerprints[0] and fingerprints[0] in fingerprints[1:]:
-            self._warn("two processes of this worker")
+        """With one from each of the worker's processes, before its first step is counted."""
+        own, *others = fingerprints
+        if own:
+            self._worker.counter = replace(self._worker.counter, opening=f"{own:x}")
+            if own in others:
+                self._warn("two processes of this worker")
 
     def check(self) -> None:
-        worker = self._worker
-        if self._warned or not worker.opening:
-            return
-        twins = (key for key in worker.ledger.counts if key.endswith(f":{worker.opening}"))
-        if any(not key.startswith(worker.mesh.me.id) for key in twins):
+        own, counters = self._worker.counter, map(Counter.of, self._worker.ledger.counts)
+        twins = (each for each in counters if each.opening == own.opening and each.worker != own.worker)
+        if own.opening and not self._warned and any(twins):
             self._warn("two workers")
 
     def _warn(self, who: str) -> None:

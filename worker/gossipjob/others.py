@@ -5,11 +5,13 @@ from gossipjob.io.edge import parse_members
 from gossipjob.io.siblings import Siblings
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.joining import diversify_randomness
+from gossipjob.lockstep import Lockstep
 from gossipjob.replica import Replica
 from gossipjob.rules.ledger import Ledger
 from gossipjob.rules.membership import Member
 from gossipjob.settings import Settings
 from gossipjob.shards import Shards
+from gossipjob.sigterm import Sigterm
 
 
 class OtherProcess:
@@ -22,8 +24,9 @@ class OtherProcess:
     done: bool
     late: bool
 
-    def __init__(self, replica: Replica, settings: Settings, siblings: Siblings) -> None:
-        self.terminated = False
+    def __init__(self, replica: Replica, settings: Settings, siblings: Siblings, lockstep: Lockstep) -> None:
+        self.lockstep = lockstep
+        self.sigterm = Sigterm()
         self._replica, self._settings, self._siblings = replica, settings, siblings
         self._shards = Shards(list(replica.trained.values()), siblings)
         if settings.listen:
@@ -44,12 +47,12 @@ class OtherProcess:
         self._replica.copy_masters_to_model()
         self._replica.move_schedule(self.ledger.job_step)
 
-    def finish(self, export: object, *, broken_off: bool) -> None:
+    def finish(self, export: object) -> None:
         self._obey()
 
     def abandon(self, error: BaseException) -> None:
-        """An exception after SIGTERM comes of the signal, as when it kills a DataLoader's children."""
-        if self.terminated:
+        """After SIGTERM, this exit code gives the first process time to save."""
+        if self.sigterm.received:
             raise SystemExit(EXIT_TERMINATED) from error
 
     def _obey(self) -> None:

@@ -127,7 +127,7 @@ class Telemetry(Collector):
         yield _metric(
             "checkpoint_age_seconds",
             "On the leader alone: time since it took its last saved checkpoint, or began to lead.",
-            checkpoints.age,
+            checkpoints.age if me.phase == Phase.STEPPING else None,
         )
         interval = worker.settings.checkpoint_seconds
         yield _metric("checkpoint_interval_seconds", "The time set between checkpoints.", interval)

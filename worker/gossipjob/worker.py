@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gossipjob.contract import EXIT_TERMINATED, Phase, Rule
+from gossipjob.counters import Counter
 from gossipjob.errors import GossipError
 from gossipjob.io.checkpoints import Checkpoints
 from gossipjob.io.edge import Edge
@@ -28,6 +29,7 @@ from gossipjob.rules.mixing import PairAveraging, PushSum
 from gossipjob.rules.weights import Weights
 from gossipjob.settings import Settings
 from gossipjob.shards import Shards
+from gossipjob.sigterm import Sigterm
 from gossipjob.vitals import Vitals
 
 log = logging.getLogger("gossipjob")
@@ -59,10 +61,8 @@ class Worker:
         self.ledger = Ledger(
             lineage=secrets.token_hex(8), workers=settings.workers, processes=settings.processes, steps=steps
         )
-        self.terminated = False  # by SIGTERM
+        self.sigterm = Sigterm()
         self.divergences = 0
-        self.opening = ""  # a fingerprint of the first batch, if the script chooses its own
-        self._fresh_starts = 0
         self._earlier = (self.ledger, self.ledger)  # the first is `_RECENT_STEPS` to twice that old
 
         tensors = list(replica.trained.values())
@@ -78,11 +78,7 @@ class Worker:
             settings, {"tensors": replica.layout(), "steps": steps, "rule": settings.rule}, arithmetic.weights
         )
         self.handover = Handover(self.mesh)
-
-    @property
-    def counter(self) -> str:
-        """This worker's key in the ledger, by which every later worker also learns its opening."""
-        return f"{self.mesh.me.id}.{self._fresh_starts}:{self.opening}"
+        self.counter = Counter(self.mesh.me.id)
 
     @property
     def live_processes(self) -> int:
@@ -115,11 +111,12 @@ class Worker:
     def recent_work(self, member: Member) -> int:
         """What `member` has done in the job's last few dozen steps."""
         now, then = self.ledger.counts, self._earlier[0].counts
-        return sum(max(0, now[key] - then.get(key, 0)) for key in now if key.startswith(member.id))
+        keys = (key for key in now if Counter.of(key).worker == member.id)
+        return sum(max(0, now[key] - then.get(key, 0)) for key in keys)
 
     def pause(self) -> None:
         """One turn of a loop that waits for other workers."""
-        if self.terminated and self.mesh.me.phase == Phase.JOINING:
+        if self.sigterm.received and self.mesh.me.phase == Phase.JOINING:
             raise SystemExit(EXIT_TERMINATED)
         self.handover.answer(self.snapshot)
         time.sleep(0.005)
@@ -134,7 +131,7 @@ class Worker:
         self.vitals.check_scale()
         level = self._compare_ledgers()
         if level is not None and batches is not None:
-            self.ledger = self.ledger.after_step(self.counter, batches, self.settings.processes)
+            self.ledger = self.ledger.after_step(self.counter.key, batches, self.settings.processes)
         if self.ledger.job_step >= self._earlier[1].job_step + _RECENT_STEPS:
             self._earlier = (self._earlier[1], self.ledger)
         self.mesh.vouched = self.ledger
@@ -189,8 +186,9 @@ class Worker:
         if state:
             self.replica.load_state_dict(state, keep_settings=keep_settings)
             self.handover.untrained_digest = None
-        if ledger.counts.get(self.counter, 0) != self.ledger.counts.get(self.counter, 0):
-            self._fresh_starts += 1  # a new key, or a stale copy would bring the dropped steps back
+        if ledger.counts.get(self.counter.key, 0) != self.ledger.counts.get(self.counter.key, 0):
+            # A new key, or a stale copy would bring the dropped steps back.
+            self.counter = replace(self.counter, fresh_starts=self.counter.fresh_starts + 1)
         for edge in self.mesh.edges.values():
             if edge.channel.own or edge.channel.number:
                 edge.close()  # its reference is of the old weights

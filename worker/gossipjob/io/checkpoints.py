@@ -28,28 +28,35 @@ class Checkpoints:
         self._output = output
         self._interval = interval
         self._begun_at = time.monotonic()
-        self._heard = 0, self._begun_at  # the job's last save, and when this worker learnt of it
+        self._job_saved, self._job_saved_at = 0, self._begun_at  # its work, and when this worker learnt of it
+        self._place = 0
         self._safe_at: float | None = None
         self._writer: threading.Thread | None = None
+
+    def follow(self, ledger: Ledger, place: int) -> None:
+        """After each step: note the job's last save, and this worker's `place` in line to make the next."""
+        now = time.monotonic()
+        if ledger.saved != self._job_saved:
+            self._job_saved, self._job_saved_at = ledger.saved, now
+        self._place = place
+        self._safe_at = None if place else self._safe_at or now
 
     @property
     def age(self) -> float | None:
         """How much training this worker answers for and has not saved. None unless it leads."""
         return None if (safe_at := self._safe_at) is None else time.monotonic() - safe_at
 
-    def is_due(self, ledger: Ledger, place: int) -> bool:
-        """Whether the worker at this `place` in line should save now.
+    @property
+    def is_due(self) -> bool:
+        """The leader keeps its own time, so one that has just taken over saves at once.
 
-        The leader keeps its own time, so one that has just taken over saves at once. The others step in,
-        one after another, when the ledger shows no save: the leader may be evaluating, or hung.
+        The others step in one after another if the ledger shows no save, as the leader may be evaluating.
         """
-        now = time.monotonic()
-        self._safe_at = None if place else self._safe_at or now
-        if ledger.saved != self._heard[0]:
-            self._heard = ledger.saved, now
-        due_at = self._heard[1] + self._interval + place * _STAGGER_SECONDS if place else 0
+        since = self._begun_at
+        if self._place:
+            since = max(since, self._job_saved_at + self._place * _STAGGER_SECONDS)
         writing = self._writer and self._writer.is_alive()
-        return not writing and now >= max(due_at, self._begun_at + self._interval)
+        return not writing and time.monotonic() >= since + self._interval
 
     def save(self, snapshot: Snapshot) -> None:
         self.wait()
