@@ -15,6 +15,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from gossipjob.command.display import Display
+from gossipjob.contract import Reading
 from gossipjob.examples import gpt
 from tests.worker.job import eventually, listeners
 
@@ -83,8 +85,6 @@ def test_the_built_in_job_trains_saves_and_ends_with_a_sample():
     result = run("--workers", "3", *GPT, "--steps", "60", "--precision", "bf16", "--half-weights")
     assert (result.returncode, result.stderr) == (0, "")
     assert "\x1b" not in result.stdout
-    assert re.search(r"100%  ETA 0:00:00  loss \d", result.stdout)
-    assert re.search(r"worker 2, .*steps/s \d.*grad norm \d.*overflows 0, peers", result.stdout)
     [(printed, sample)] = re.findall(
         r"validation loss (\S+) nats a byte\n\n(.*?)\n100%", result.stdout, re.DOTALL
     )
@@ -96,6 +96,8 @@ def test_the_built_in_job_trains_saves_and_ends_with_a_sample():
     assert json.loads(Path("out/summary.json").read_text())["val_loss"] == pytest.approx(loss, abs=1e-3)
     assert float(printed) == pytest.approx(loss, abs=1e-3)
     assert loss < 3.1
+    [last] = re.findall(r"^100%  job_id .*, job_step 60, .*val_loss (\S+)$", result.stdout, re.M)
+    assert float(last) == pytest.approx(loss, abs=1e-3)
 
     again = run("--workers", "2", *GPT, "--steps", "60", "--precision", "bf16", "--half-weights")
     assert_one_line(again, "already holds a finished job")
@@ -121,6 +123,17 @@ def test_a_terminal_gets_a_live_table(start):
     assert all(part in text for part in ("━", "ETA", "grad norm", "1.2500", "[bold] ['--out', 'its own']"))
 
 
+def test_a_pipe_gets_plain_lines(capsys):
+    job = {"progress": 0.5, "job_step": 50, "eta_seconds": 61, "members": 2, "peers": 1}
+    own = {"steps": 9, "steps_per_second": 3, "idle_seconds": 0, "loss": 1.25, "grad_norm": None}
+    Display(2).show({0: Reading(index=0, phase="stepping", overflows=0, **job, **own), 1: None})
+    assert capsys.readouterr().out.splitlines() == [
+        " 50%  ETA 0:01:01  loss 1.2500",
+        "  worker 0, phase stepping, steps 9, steps/s 3.0, loss 1.2500, grad norm -, overflows 0, peers 1",
+        "  worker 1, phase starting",
+    ]
+
+
 def test_workers_listen_on_loopback_only_and_the_dead_are_replaced(start):
     command = start()
     assert {host for pid in pids() for host, _ in listeners(pid)} == {"0100007F"}
@@ -143,6 +156,7 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes(start):
     output = command.communicate()[0]
     assert command.returncode == 130
     assert "Traceback" not in output
+    assert f"run the same command with --out {Path('out').absolute()}" in output
     children = [int(pid) for pid in re.findall(r"child (\d+)", output)]
     assert len(children) == 2
     eventually(lambda: not any(map(is_running, pids() + children)), seconds=10)
@@ -165,6 +179,14 @@ def test_chaos_kills_and_freezes_and_the_job_holds(start):
     Path("stop").touch()
     assert command.wait(120) == 0
     assert Path("out/model.safetensors").exists()
+
+
+def test_variables_stand_in_for_flags(monkeypatch):
+    monkeypatch.setenv("GOSSIP_OUT", "my output")
+    monkeypatch.setenv("GOSSIP_WORKERS", "1")
+    Path("script.py").write_text("import os; print(os.environ['GOSSIP_WORKERS'])")
+    run("script.py", command=[sys.executable, "-m", "gossipjob", "run"])
+    assert Path("my output/logs/worker-0.log").read_text() == "1\n"
 
 
 def test_a_progress_bar_is_one_line_and_a_warning_explains_no_exit_code():
@@ -198,6 +220,8 @@ def assert_one_line(result, complaint):
         (["--bits", "3", "quiet.py"], "one of (1, 2, 4, 8)"),
         ([], "Missing argument"),
         (["absent.py"], "there is no script absent.py"),
+        (["python", "quiet.py"], "with no `python` before it"),
+        (["--chaos", "--workers=1", "quiet.py"], "Raise --workers"),
         (["-m", "absent"], "No module named absent"),
         (["quiet.py"], "ended without saving a model"),
         (["fails.py"], "exited with code 7"),

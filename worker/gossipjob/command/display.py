@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import timedelta
 from statistics import fmean
 from typing import Self
@@ -15,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from gossipjob.contract import Phase, Reading
+from gossipjob.contract import Reading
 
 _SECONDS_BETWEEN_LINES = 5
 _COLUMNS = ("worker", "phase", "steps", "steps/s", "loss", "grad norm", "overflows", "peers")
@@ -26,9 +25,8 @@ class Display:
         self._workers = workers
         self._readings: dict[int, Reading] = {}  # the last that each gave
         self._silent: set[int] = set()
-        self._live = (
-            Live(auto_refresh=False, console=Console(force_terminal=True)) if sys.stdout.isatty() else None
-        )
+        live = Live(auto_refresh=False, transient=True, console=Console(force_terminal=True))
+        self._live = live if sys.stdout.isatty() else None
         self._shown_at = 0.0
         self._first_to_say: dict[str, int] = {}
         self._muted = False
@@ -49,11 +47,12 @@ class Display:
         if time.monotonic() - self._shown_at >= (0.25 if self._live else _SECONDS_BETWEEN_LINES):
             self._draw()
 
-    def finish(self) -> None:
-        self._silent = set()
-        for index, reading in self._readings.items():
-            self._readings[index] = replace(reading, phase=Phase.FINISHED, progress=1.0, eta_seconds=0)
-        self._draw()
+    def finish(self, summary: Mapping[str, object]) -> None:
+        """The last readings are from some time before the end, so the summary takes their place."""
+        values = {
+            name: f"{value:.5g}" if isinstance(value, float) else value for name, value in summary.items()
+        }
+        self.say("100%  " + ", ".join(f"{name} {value}" for name, value in values.items()))
 
     def say(self, text: str, *, to_stderr: bool = False) -> None:
         if self._live and (not to_stderr or sys.stderr.isatty()):

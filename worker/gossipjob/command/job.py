@@ -1,10 +1,12 @@
 """Runs a job's workers on this machine until the final model is saved, or a script fails."""
 
 import fcntl
+import json
 import math
 import os
 import random
 import secrets
+import shlex
 import signal
 import socket
 import sys
@@ -25,6 +27,7 @@ from gossipjob.errors import GossipError
 from gossipjob.settings import Settings, fresh_folder
 
 _LOOPBACK = "127.0.0.1"
+_SUMMARY = "summary.json"
 _GRACE_SECONDS = 30
 _MOST_FRUITLESS_DEATHS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -41,10 +44,9 @@ class LocalJob:
         settings: Mapping[Env, object],
         metrics_port: int | None,
     ) -> None:
-        spawn = (
-            [sys.executable, "-m", "gossipjob.spawn", f"--procs={processes}", "--"] if processes > 1 else []
-        )
-        self._command, self._spawns = [*spawn, *command], bool(spawn)
+        self._spawns = processes > 1
+        spawn = [sys.executable, "-m", "gossipjob.spawn", f"--procs={processes}", "--"]
+        self._command = [*spawn, *command] if self._spawns else command
         self._out = out = out if "://" in out else str(Path(out).expanduser().absolute())
         self._folder = Path(fresh_folder() if "://" in out else out)  # for logs, which stay on this machine
         self._environments = _environments(workers, processes, out, settings, metrics_port)
@@ -64,19 +66,23 @@ class LocalJob:
             self._history = History(self._folder)
             self._display = stack.enter_context(Display(len(self._environments)))
             stack.callback(self._stop)
+            self._display.say(f"Starting. The output is {self._out}")
             for index in range(len(self._environments)):
                 self._start(index)
             monkey = Chaos(self._note) if chaos else None
             while self._processes and not self._signals:
                 time.sleep(0.05)
+                self._watch()
                 if code := self._tend():
                     return code
                 if monkey:
                     monkey.tick(list(self._processes.values()))
             if self._signals:
-                self._display.say("Stopping. The same command with the same --out resumes.", to_stderr=True)
+                advice = f"To resume, run the same command with --out {shlex.quote(self._out)}"
+                self._display.say(f"Stopping. {advice}", to_stderr=True)
                 return 128 + self._signals[0]
-            self._display.finish()
+            storage, root = fsspec.url_to_fs(self._out)
+            self._display.finish(json.loads(storage.cat_file(f"{root}/{_SUMMARY}")))
         print(f"The model and summary are in {self._out}")
         return 0
 
@@ -101,17 +107,17 @@ class LocalJob:
         self._processes[index] = Process(self._command, self._environments[index], log, echo)
         self._history.event(index, "started", pid=self._processes[index].pid)
 
-    def _tend(self) -> int | None:
-        """Show the workers, and deal with those that ended. Returns an exit code if the job has failed."""
+    def _watch(self) -> None:
         readings = {index: process.reading for index, process in self._processes.items()}
         self._display.show(readings)
         self._history.record(readings)
-        if (
-            progress := max((each.progress for each in readings.values() if each), default=0)
-        ) > self._furthest:
+        progress = max((each.progress for each in readings.values() if each), default=0)
+        if progress > self._furthest:
             self._furthest = progress
             self._fruitless_deaths.clear()
 
+    def _tend(self) -> int | None:
+        """Deal with the workers that have ended. Returns an exit code if the job has failed."""
         for index, process in list(self._processes.items()):
             if (code := process.exit_code()) is None:
                 process.release_traceback(older_than=10)  # the script caught it, then
@@ -134,7 +140,7 @@ class LocalJob:
 
     def _check_model(self) -> None:
         storage, root = fsspec.url_to_fs(self._out)
-        if not storage.exists(f"{root}/{MODEL}"):
+        if not all(storage.exists(f"{root}/{name}") for name in (MODEL, _SUMMARY)):
             raise GossipError(
                 "the script ended without saving a model. It must use gossipjob.Gossip or Trainer."
             )

@@ -11,7 +11,12 @@ from gossipjob.contract import MAX_WORKERS, Env, Rule
 from gossipjob.errors import GossipError
 from gossipjob.settings import fresh_folder
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its table cuts the flags' names short on 80 columns
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 
 
 @app.callback()
@@ -21,15 +26,25 @@ def gossipjob() -> None:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="What each worker runs.")],
+    program: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT", help="What each worker runs. All after it goes to it.")
+    ],
     module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name, as for python -m.")] = False,
-    workers: Annotated[int, typer.Option(min=1, max=MAX_WORKERS, help="How many workers.")] = 4,
+    workers: Annotated[
+        int,
+        typer.Option(min=1, max=MAX_WORKERS, envvar=Env.WORKERS, show_envvar=False, help="How many workers."),
+    ] = 4,
     procs_per_worker: Annotated[
         int, typer.Option(min=1, help="Processes in each worker, one for each GPU. They all-reduce.")
     ] = 1,
     out: Annotated[
         str | None,
-        typer.Option(help="A folder or URL for the results.", show_default="a new folder in runs/"),
+        typer.Option(
+            envvar=Env.OUT,
+            show_envvar=False,
+            help="The output: a folder or URL. A job that was stopped there resumes.",
+            show_default="a new folder in runs/",
+        ),
     ] = None,
     rule: Annotated[Rule | None, typer.Option(help="How peers mix.", show_default="pair")] = None,
     fanout: Annotated[int | None, typer.Option(help="Peers a step, for push-sum.", show_default="1")] = None,
@@ -46,7 +61,7 @@ def run(
     checkpoint_seconds: Annotated[
         float | None, typer.Option(help="Time between checkpoints.", show_default="60")
     ] = None,
-    resume: Annotated[str | None, typer.Option(help="A checkpoint to start a new output from.")] = None,
+    resume: Annotated[str | None, typer.Option(help="A checkpoint file to start a new output from.")] = None,
     metrics_port: Annotated[
         int | None,
         typer.Option(min=1, max=65535, help="Worker i serves metrics at this port + i.", show_default="any"),
@@ -57,7 +72,11 @@ def run(
 ) -> None:
     """Run a job on this machine, and replace workers that die."""
     if not module and not Path(program[0]).exists():
-        raise GossipError(f"there is no script {program[0]}. To run a module, put -m before its name.")
+        raise GossipError(
+            f"there is no script {program[0]}. Give its path with no `python` before it, or -m and a module."
+        )
+    if chaos and workers == 1:
+        raise GossipError("--chaos always spares one worker, and there is only 1. Raise --workers.")
     settings = {
         Env.RULE: rule,
         Env.FANOUT: fanout,
@@ -96,7 +115,7 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="gossipjob", standalone_mode=False))
     except typer.TyperException as error:
-        print(f"gossipjob: {error.format_message()} See --help.", file=sys.stderr)
+        print(f"gossipjob: {error.format_message().removesuffix('.')}. See --help.", file=sys.stderr)
         sys.exit(2)
     except GossipError as error:
         sys.exit(f"gossipjob: {error}")

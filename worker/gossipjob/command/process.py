@@ -19,6 +19,7 @@ from gossipjob.orphans import die_with_parent
 from gossipjob.settings import Address
 
 _POLL_SECONDS = 0.5
+_TRACEBACK_STARTS = ("Traceback (most recent", "Exception Group Traceback", 'File "')
 
 
 class Process:
@@ -111,6 +112,3 @@ class Process:
             except (OSError, HTTPException, ValueError, TypeError) as error:
                 self.reading, self.frozen = None, isinstance(error, TimeoutError)
             time.sleep(_POLL_SECONDS)
-
-
-_TRACEBACK_STARTS = ("Traceback (most recent", "Exception Group Traceback", 'File "')

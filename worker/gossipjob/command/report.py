@@ -16,7 +16,9 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 except ModuleNotFoundError:
-    raise GossipError("a report needs matplotlib. Install gossipjob with its `report` extra.") from None
+    raise GossipError(
+        "a report needs matplotlib. Install it, or gossipjob with its `report` extra."
+    ) from None
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MARKS = {"died": ("X", "crimson"), "frozen": ("s", "steelblue"), "joined": ("^", "seagreen")}
