@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.amp import GradScaler
 from transformers import EarlyStoppingCallback, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-from gossipjob import GossipError
+from gossipjob import Gossip, GossipError
 from gossipjob.integrations.huggingface import GossipTrainer
 from gossipjob.integrations.lightning import GossipStrategy
 from tests.frameworks.scripts import (
@@ -209,3 +209,16 @@ def test_a_frameworks_own_resume_is_refused():
     (plain := Lightning(Diary(), gossip=False, steps=1)).train()
     with pytest.raises(GossipError, match="same command on the same output"):
         Lightning(Diary()).train(ckpt_path=plain.trainer.checkpoint_callback.best_model_path)
+
+
+@pytest.mark.parametrize("framework", [HuggingFace, Lightning])
+def test_the_frameworks_clipping_goes_through_gossip(framework, monkeypatch):
+    limits, clip = [], Gossip.clip_grad_norm_
+
+    def spy(gossip, parameters, max_norm):
+        limits.append(max_norm)
+        return clip(gossip, parameters, max_norm)
+
+    monkeypatch.setattr(Gossip, "clip_grad_norm_", spy)
+    framework(Diary(0), steps=3, accumulate=2).train()
+    assert limits == [1.0] * 3
