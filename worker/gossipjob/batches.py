@@ -58,7 +58,8 @@ class Feed:
             self._drawn_at = None
         # Steps vary, so expect a long one; but the longest may have been an evaluation.
         long_delay = min(sorted(self._delays)[-2:], default=0)
-        delay = max(long_delay, (len(self._held) + self._processes) * len(view.members))
+        # Twice that, as a fast peer's news may be a whole step old: it tells most when an exchange begins.
+        delay = max(2 * long_delay, (len(self._held) + self._processes) * len(view.members))
         for _ in range(self._processes):
             numbers.append(plan.draw(done, self._held, delay))
             self._held[numbers[-1]] = len(done)
