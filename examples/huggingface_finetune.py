@@ -20,12 +20,18 @@ parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--context", type=int, default=64, help="tokens in a sample")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
+try:
+    text = args.text.read_text(encoding="utf-8-sig")
+except (OSError, UnicodeError) as error:
+    parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokenizer.pad_token = tokenizer.eos_token  # GPT-2 has none, and the Trainer's collator asks for one
 model = AutoModelForCausalLM.from_pretrained(args.model)
 
-tokens = torch.tensor(tokenizer(args.text.read_text(), verbose=False)["input_ids"])
+tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+if len(tokens) < (least := 10 * args.context):
+    parser.error(f"{args.text} is too short, at {len(tokens)} tokens. It needs {least}.")
 samples = [{"input_ids": each, "labels": each} for each in tokens.unfold(0, args.context, args.context)]
 cut = len(samples) * 9 // 10
 train, held_out = samples[:cut], samples[cut:]

@@ -62,6 +62,8 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    if not (images := args.data / "train-images-idx3-ubyte.gz").exists():
+        parser.error(f"there is no {images}. Install dataset-fashion-mnist with apt, or give --data.")
 
     lightning.seed_everything(args.seed)
     model = Classifier()
@@ -73,6 +75,5 @@ if __name__ == "__main__":
         logger=False,
     )
     trainer.fit(model, DataLoader(read(args.data, "train"), batch_size=64, shuffle=True))
-    [metrics] = trainer.test(
-        model, DataLoader(read(args.data, "t10k"), batch_size=500)
-    )  # also in summary.json
+    test_loader = DataLoader(read(args.data, "t10k"), batch_size=500)
+    [metrics] = trainer.test(model, test_loader)  # also goes to summary.json
