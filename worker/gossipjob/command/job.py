@@ -69,14 +69,14 @@ class LocalJob:
             self._display.say(f"Starting. The output is {self._out}")
             for index in range(len(self._environments)):
                 self._start(index)
-            monkey = Chaos(self._note) if chaos else None
+            faults = Chaos(self._note) if chaos else None
             while self._processes and not self._signals:
                 time.sleep(0.05)
                 self._watch()
                 if code := self._tend():
                     return code
-                if monkey:
-                    monkey.tick(list(self._processes.values()))
+                if faults:
+                    faults.tick(list(self._processes.values()))
             if self._signals:
                 advice = f"To resume, run the same command with --out {shlex.quote(self._out)}"
                 self._display.say(f"Stopping. {advice}", to_stderr=True)
@@ -89,9 +89,8 @@ class LocalJob:
     def _claim_folder(self, stack: ExitStack) -> None:
         try:
             (self._folder / "logs").mkdir(parents=True, exist_ok=True)
-            fcntl.flock(
-                stack.enter_context((self._folder / "logs/.lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB
-            )
+            lock = stack.enter_context((self._folder / "logs/.lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise GossipError(f"another job is running in {self._folder}. Choose another --out.") from None
         except OSError as error:

@@ -26,9 +26,7 @@ def gossipjob() -> None:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    program: Annotated[
-        list[str], typer.Argument(metavar="SCRIPT", help="What each worker runs. All after it goes to it.")
-    ],
+    program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]", help="What each worker runs.")],
     module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module's name, as for python -m.")] = False,
     workers: Annotated[
         int,
@@ -70,7 +68,7 @@ def run(
         bool, typer.Option("--chaos", help="Kill and freeze workers, to watch the job hold.")
     ] = False,
 ) -> None:
-    """Run a job on this machine, and replace workers that die."""
+    """Run a job on this machine, and replace workers that die. Options go before the script."""
     if not module and not Path(program[0]).exists():
         raise GossipError(
             f"there is no script {program[0]}. Give its path with no `python` before it, or -m and a module."

@@ -34,9 +34,9 @@ class Process:
         self.index = int(environment[Env.INDEX])
         self.log = log
         self.reading: Reading | None = None  # None while it does not answer
-        self.traceback: deque[str] = deque(maxlen=500)  # held back, as every worker may raise the same
         self.frozen = False  # its port is open, but it does not answer
         self.complained_at = -math.inf  # when it last wrote to stderr
+        self._traceback: deque[str] = deque(maxlen=500)  # held back, as every worker may raise the same
         self._traceback_at = 0.0
         self._echo = echo
         self._popen = subprocess.Popen(
@@ -81,8 +81,8 @@ class Process:
             reader.join(2)
 
     def release_traceback(self, *, older_than: float = 0) -> None:
-        if time.monotonic() - self._traceback_at >= older_than and self.traceback:
-            self._echo("\n".join(self.traceback.popleft() for _ in range(len(self.traceback))), True)
+        if time.monotonic() - self._traceback_at >= older_than and self._traceback:
+            self._echo("\n".join(self._traceback.popleft() for _ in range(len(self._traceback))), True)
 
     def _relay(self, pipe: IO[bytes], is_stderr: bool) -> None:
         with pipe:
@@ -92,15 +92,20 @@ class Process:
                 # A full disk must not block the worker on its pipe.
                 with suppress(OSError), self.log.open("a", encoding="utf-8") as log:
                     print(line, file=log)
-                if is_stderr and line.startswith("gossipjob INFO"):
-                    continue  # the display says as much
-                self.complained_at = time.monotonic() if is_stderr else self.complained_at
-                if is_stderr and not self.traceback and line.lstrip(" +").startswith(_TRACEBACK_STARTS):
-                    self._traceback_at = time.monotonic()
-                elif not (is_stderr and self.traceback):
-                    self._echo(line, is_stderr)
-                    continue
-                self.traceback.append(line)
+                if not is_stderr:
+                    self._echo(line, False)
+                elif not line.startswith("gossipjob INFO"):  # the display says as much
+                    self._complain(line)
+
+    def _complain(self, line: str) -> None:
+        self.complained_at = time.monotonic()
+        if self._traceback:
+            self._traceback.append(line)
+        elif line.lstrip(" +").startswith(_TRACEBACK_STARTS):
+            self._traceback_at = self.complained_at
+            self._traceback.append(line)
+        else:
+            self._echo(line, True)
 
     def _poll(self, address: Address) -> None:
         while self._popen.returncode is None:
