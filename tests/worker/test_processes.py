@@ -254,7 +254,7 @@ def test_shared_mixing_gives_the_same_bits_with_half_of_each_reference(job, devi
 
 
 def fusing():
-    Arithmetic.fuse = lambda arithmetic, bits: write("fused", arithmetic._shards, bits)
+    Arithmetic.fuse = lambda arithmetic, bits: write("fused", arithmetic.weights.shards, bits)
     own_loop()
 
 

@@ -36,6 +36,10 @@ class Booster:
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self.factor = 1.0
         self.optimizers = [each for each in optimizers if _DIVIDING.search(_kinds(each))]
+        self._decaying = {  # by the rate, unless a group says otherwise
+            each: getattr(each, "adam_w_mode", _DECAYING_BY_THE_RATE.search(_kinds(each)))
+            for each in self.optimizers
+        }
         self._originals: list[tuple[dict[str, Any], str, Any]] = []
         self._hooks = [each.register_step_pre_hook(self._before_step) for each in self.optimizers]
         self._hooks += [each.register_step_post_hook(self.restore) for each in self.optimizers]
@@ -65,7 +69,7 @@ class Booster:
     def _apply(self, optimizer: Optimizer) -> None:
         if self.factor == 1:
             return
-        decoupled = getattr(optimizer, "adam_w_mode", _DECAYING_BY_THE_RATE.search(_kinds(optimizer)))
+        decoupled = self._decaying[optimizer]
         for group in optimizer.param_groups:
             if self._scale(group, "lr", self.factor) and group.get("decoupled_weight_decay", decoupled):
                 self._scale(group, "weight_decay", 1 / self.factor)  # averaging takes nothing from the decay

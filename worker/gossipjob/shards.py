@@ -7,7 +7,6 @@ bit-identical whatever the arithmetic does.
 """
 
 from collections.abc import Iterator, Sequence
-from math import ceil
 from typing import Any
 
 import torch
@@ -19,26 +18,9 @@ from gossipjob.rules.codec import Code
 from gossipjob.rules.weights import Weights
 
 
-class _Dealt(Weights):
-    """In equal buckets, as many for each process."""
-
-    def __init__(self, tensors: Sequence[Tensor], processes: int) -> None:
-        super().__init__(tensors)
-        self._processes = processes
-        self.bucket = ceil(self.blocks / (processes * ceil(self.blocks / (processes * self.bucket))))
-
-    def owner(self, blocks: slice) -> int:
-        return int(blocks.start // self.bucket % self._processes)
-
-    def views(self, start: int, stop: int) -> list[Tensor]:
-        return self._pieces(start, stop)[0]
-
-
 class Shards(Arithmetic):
-    weights: _Dealt
-
     def __init__(self, tensors: Sequence[Tensor], siblings: Siblings) -> None:
-        super().__init__(_Dealt(tensors, siblings.count), shards=siblings.count)
+        super().__init__(Weights(tensors, shards=siblings.count))
         self._siblings = siblings
         self._corrected: set[tuple[int, int, int]] = set()  # spans within a bucket, with their owners
 
@@ -70,14 +52,6 @@ class Shards(Arithmetic):
         super().pull(edge, start, code, factor)
         self._note_corrected(start, start + code.blocks)
 
-    def distance(self, edge: int, start: int, code: Code) -> Tensor:
-        self._together("distance", edge, start, code)
-        squares = torch.zeros(2, dtype=torch.float32, device=self.weights.device)
-        for _, ours, gap in self._gaps(edge, start, code):
-            squares += torch.stack([gap.norm(), ours.norm()]).square()
-        self._siblings.add_up(squares)
-        return (squares[0] / squares[1]).sqrt()
-
     def forget(self, edge: int) -> None:
         self._together("forget", edge)
         super().forget(edge)
@@ -89,6 +63,11 @@ class Shards(Arithmetic):
             for start, stop, owner in sorted(self._corrected):
                 self._siblings.follow(owner, self.weights.views(start, stop))
             self._corrected.clear()
+
+    def _squares(self, edge: int, start: int, code: Code) -> Tensor:
+        self._together("_squares", edge, start, code)
+        self._siblings.add_up(squares := super()._squares(edge, start, code))
+        return squares
 
     def _walk(
         self, edge: int, start: int, stop: int, *, changing: bool = False
@@ -110,9 +89,12 @@ class Shards(Arithmetic):
             if isinstance(each, Code):
                 self._siblings.spread(each.data, 0)
 
+    def _owner(self, blocks: slice) -> int:
+        return int(blocks.start // self.weights.bucket % self.weights.shards)
+
     def _owns(self, blocks: slice) -> bool:
-        return self.weights.owner(blocks) == self._siblings.number
+        return self._owner(blocks) == self._siblings.number
 
     def _note_corrected(self, start: int, stop: int) -> None:
         spans = (blocks for blocks, _ in self.weights.buckets(start, stop))
-        self._corrected |= {(each.start, each.stop, self.weights.owner(each)) for each in spans}
+        self._corrected |= {(each.start, each.stop, self._owner(each)) for each in spans}

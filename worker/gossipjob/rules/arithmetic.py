@@ -29,10 +29,10 @@ _HEADROOM, _MOMENTS = 0.1, 8
 class Arithmetic:
     """An `edge` is any number that stands for one. Codes are on the weights' device."""
 
-    def __init__(self, weights: Weights, *, shards: int = 1, hosted: bool | None = None) -> None:
-        """References are split over `shards` processes. By default they are `hosted` if a GPU lacks room."""
+    def __init__(self, weights: Weights, *, hosted: bool | None = None) -> None:
+        """By default, references are `hosted` in the host's memory if a GPU lacks room."""
         self.weights = weights
-        self._shards, self._hosted = shards, hosted
+        self._hosted = hosted
         self._references: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by edge, then by bucket
         self._fused_widths: list[int] = []
         # Once glibc has seen a large block freed, it stops handing each bucket's pages back to the kernel.
@@ -74,9 +74,8 @@ class Arithmetic:
 
     def distance(self, edge: int, start: int, code: Code) -> Tensor:
         """To the weights of the code's sender, relative to the norm of these."""
-        norms = [torch.stack([gap.norm(), ours.norm()]) for _, ours, gap in self._gaps(edge, start, code)]
-        gap, size = torch.stack(norms).norm(dim=0)
-        return gap / size  # type: ignore[no-any-return]
+        squares = self._squares(edge, start, code)
+        return (squares[0] / squares[1]).sqrt()
 
     def forget(self, edge: int) -> None:
         self._references.pop(edge, None)
@@ -84,6 +83,13 @@ class Arithmetic:
     def _is_fused(self, reference: Tensor, *codes: Code) -> bool:
         """A single row would be compiled anew."""
         return all(code.bits in self._fused_widths for code in codes) and len(reference) > 1
+
+    def _squares(self, edge: int, start: int, code: Code) -> Tensor:
+        """The squared norms of the gap to the code's sender, and of these weights."""
+        squares = torch.zeros(2, dtype=torch.float32, device=self.weights.device)
+        for _, ours, gap in self._gaps(edge, start, code):
+            squares += torch.stack([gap.norm(), ours.norm()]).square()
+        return squares
 
     def _gaps(self, edge: int, start: int, code: Code) -> Iterator[tuple[slice, Tensor, Tensor]]:
         for blocks, rows, reference in self._walk(edge, start, start + code.blocks):
@@ -111,7 +117,7 @@ class Arithmetic:
         device = self.weights.device
         on_gpu = device.type == "cuda"
         if self._hosted is None:  # after the first step, when the script's own needs are known
-            needed = (4 * MAX_PEERS / self._shards + _MOMENTS) * self.weights.blocks * BLOCK
+            needed = (4 * MAX_PEERS / self.weights.shards + _MOMENTS) * self.weights.blocks * BLOCK
             self._hosted = on_gpu and _room(device) < needed
             if self._hosted:
                 log.info("the GPU lacks room for gossip's references, so they stay in host memory")

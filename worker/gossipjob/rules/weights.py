@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -21,19 +22,24 @@ _MANY = 64
 
 
 class Weights:
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], shards: int = 1) -> None:
+        """The buckets are equal, and there are as many for each of the `shards` that split the work."""
+        self.shards = shards
         self._tensors = [tensor for tensor in tensors if tensor.numel()]
         self._starts = [0, *accumulate(tensor.numel() for tensor in self._tensors)]
         self.device = self._tensors[0].device
-        self.blocks = -(-self._starts[-1] // BLOCK)
-        self.bucket = min(_CPU_BUCKET if self.device.type == "cpu" else _GPU_BUCKET, self.blocks)
+        self.blocks = ceil(self._starts[-1] / BLOCK)
+        largest = _CPU_BUCKET if self.device.type == "cpu" else _GPU_BUCKET
+        buckets = shards * ceil(self.blocks / (shards * largest))
+        self.bucket = ceil(self.blocks / buckets)
         self._padding = torch.zeros(-self._starts[-1] % BLOCK, dtype=torch.float32, device=self.device)
         self._buffer = torch.empty(self.bucket, BLOCK, dtype=torch.float32, device=self.device)
         self._coarse = any(tensor.element_size() < 4 for tensor in self._tensors)
         self._dice = torch.Generator(self.device)  # of its own, to leave the script's random numbers alone
         self._pointers: list[int] = []
         # With thousands of parameters, making views would cost more than the arithmetic.
-        self._pieces = lru_cache(maxsize=self.blocks // self.bucket + 16)(self._cut)
+        self.views = lru_cache(maxsize=buckets + 16)(self._views)
+        self._staging = lru_cache(maxsize=buckets + 16)(self._staging_views)
         self.refresh()
 
     def refresh(self) -> None:
@@ -41,7 +47,7 @@ class Weights:
         pointers = list(map(Tensor.data_ptr, self._tensors))
         if pointers != self._pointers:
             self._pointers = pointers
-            self._pieces.cache_clear()
+            self.views.cache_clear()
 
     def buckets(self, start: int, stop: int) -> Iterator[tuple[slice, slice]]:
         """Cut a span of blocks at the buckets' borders: each piece's place in the vector, and in the span."""
@@ -51,7 +57,7 @@ class Weights:
 
     def read(self, blocks: slice) -> Tensor:
         """A bucket's values in fp32, a block a row, which last until the next call. Do not change them."""
-        views, _ = self._pieces(blocks.start, blocks.stop)
+        views = self.views(blocks.start, blocks.stop)
         if len(views) == 1 and blocks.stop < self.blocks:
             return views[0].float().view(-1, BLOCK)
         values = self._buffer[: blocks.stop - blocks.start]
@@ -59,9 +65,10 @@ class Weights:
         return values
 
     def add(self, blocks: slice, change: Tensor, factor: float) -> None:
-        views, changes = self._pieces(blocks.start, blocks.stop)
+        views = self.views(blocks.start, blocks.stop)
         if len(views) > _MANY:
             self._buffer[: len(change)].copy_(change)
+            changes = self._staging(blocks.start, blocks.stop)
         else:
             changes = _parts(change, views)
         if not self._coarse:
@@ -80,15 +87,18 @@ class Weights:
         below, chance = steps.floor(), torch.empty_like(steps).uniform_(generator=self._dice)
         return (below + (chance < steps - below)) * spacing
 
-    def _cut(self, first_block: int, last_block: int) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters' parts in these blocks, and the buffer's parts that match them."""
+    def _views(self, first_block: int, last_block: int) -> list[Tensor]:
+        """The parameters' parts in these blocks."""
         start, stop = first_block * BLOCK, min(last_block * BLOCK, self._starts[-1])
         first, last = bisect_right(self._starts, start) - 1, bisect_right(self._starts, stop - 1) - 1
         # In storage order, which makes channels-last weights flat too.
         views = [tensor.data.as_strided([tensor.numel()], [1]) for tensor in self._tensors[first : last + 1]]
         views[-1] = views[-1][: stop - self._starts[last]]
         views[0] = views[0][start - self._starts[first] :]
-        return views, _parts(self._buffer, views)
+        return views
+
+    def _staging_views(self, first_block: int, last_block: int) -> list[Tensor]:
+        return _parts(self._buffer, self.views(first_block, last_block))
 
 
 def _parts(values: Tensor, like: list[Tensor]) -> list[Tensor]:
