@@ -181,6 +181,21 @@ def test_chaos_kills_and_freezes_and_the_job_holds(start):
     assert Path("out/model.safetensors").exists()
 
 
+def test_under_nohup_a_job_outlasts_a_hang_up_and_the_reader_of_its_output():
+    lines = "for _ in range(200): print('x' * 999)"  # more than a pipe holds
+    hang_up = "import os, signal; os.kill(os.getppid(), signal.SIGHUP)"
+    Path("script.py").write_text(f"{hang_up}\n{lines}\nprint('the end')")
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = ["nohup", *RUN, "--workers=1", "script.py"]
+    result = subprocess.run(
+        command, stdout=writer, stderr=subprocess.PIPE, text=True, timeout=60, check=False
+    )
+    os.close(writer)
+    assert "the script ended" in result.stderr
+    assert Path("out/logs/worker-0.log").read_text().endswith("the end\n")
+
+
 def test_variables_stand_in_for_flags(monkeypatch):
     monkeypatch.setenv("GOSSIP_OUT", "my output")
     monkeypatch.setenv("GOSSIP_WORKERS", "1")

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
 from typing import Self
@@ -55,10 +56,11 @@ class Display:
         self.say("100%  " + ", ".join(f"{name} {value}" for name, value in values.items()))
 
     def say(self, text: str, *, to_stderr: bool = False) -> None:
-        if self._live and (not to_stderr or sys.stderr.isatty()):
-            self._live.console.print(Text.from_ansi(text), soft_wrap=True)
-        else:
-            print(text, file=sys.__stderr__ if to_stderr else sys.stdout, flush=True)
+        with suppress(OSError):  # Ctrl-C kills a `| tee` first, while the workers have yet to save
+            if self._live and (not to_stderr or sys.stderr.isatty()):
+                self._live.console.print(Text.from_ansi(text), soft_wrap=True)
+            else:
+                print(text, file=sys.__stderr__ if to_stderr else sys.stdout, flush=True)
 
     def relay(self, index: int, text: str, *, to_stderr: bool) -> None:
         """Show what a worker printed, but an error or a warning only from the first that gives it."""

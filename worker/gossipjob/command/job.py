@@ -30,7 +30,6 @@ _LOOPBACK = "127.0.0.1"
 _SUMMARY = "summary.json"
 _GRACE_SECONDS = 30
 _MOST_FRUITLESS_DEATHS = 5
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class LocalJob:
@@ -60,9 +59,7 @@ class LocalJob:
         """Returns the command's exit code."""
         with ExitStack() as stack:
             self._claim_folder(stack)
-            for number in _STOP_SIGNALS:
-                previous = signal.signal(number, lambda number, _: self._signals.append(number))
-                stack.callback(signal.signal, number, previous)
+            self._note_signals(stack)
             self._history = History(self._folder)
             self._display = stack.enter_context(Display(len(self._environments)))
             stack.callback(self._stop)
@@ -83,7 +80,7 @@ class LocalJob:
                 return 128 + self._signals[0]
             storage, root = fsspec.url_to_fs(self._out)
             self._display.finish(json.loads(storage.cat_file(f"{root}/{_SUMMARY}")))
-        print(f"The model and summary are in {self._out}")
+            self._display.say(f"The model and summary are in {self._out}")
         return 0
 
     def _claim_folder(self, stack: ExitStack) -> None:
@@ -97,6 +94,12 @@ class LocalJob:
             raise GossipError(
                 f"cannot write to {self._folder}: {error.strerror}. Choose another --out."
             ) from None
+
+    def _note_signals(self, stack: ExitStack) -> None:
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]:
+            previous = signal.signal(number, lambda number, _: self._signals.append(number))
+            stack.callback(signal.signal, number, previous)
 
     def _start(self, index: int) -> None:
         def echo(text: str, to_stderr: bool) -> None:
