@@ -68,10 +68,3 @@ def batches_per_epoch(loader: DataLoader[Any], processes: int) -> int:
     if count := whole + bool(rest and not arguments["drop_last"]):
         return count
     raise GossipError(f"the training set is too small to give each of {processes} processes a batch.")
-
-
-def refuse(settings: Mapping[str, object]) -> None:
-    """Raise the first of these messages whose condition holds."""
-    for message, found in settings.items():
-        if found:
-            raise GossipError(message)

@@ -21,7 +21,7 @@ from transformers.training_args import OptimizerNames
 
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.gossip import Gossip
-from gossipjob.integrations.hosted import HostedJob, batches_per_epoch, refuse
+from gossipjob.integrations.hosted import HostedJob, batches_per_epoch
 from gossipjob.settings import Settings
 
 
@@ -55,7 +55,14 @@ class GossipTrainer(Trainer):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
-        self._check(resuming=bool(resume_from_checkpoint))
+        if self._job:
+            raise GossipError("this trainer has trained its job. Run one job a script.")
+        if resume_from_checkpoint:
+            raise GossipError(
+                "resume_from_checkpoint would load one worker's state. Remove it: the same command on the "
+                "same output resumes the job."
+            )
+        _check(self.args)
         try:
             output = super().train(None, *args, **kwargs)
         except BaseException as error:
@@ -153,28 +160,38 @@ class GossipTrainer(Trainer):
     def _export(self, folder: Path) -> None:
         super().save_model(str(folder), _internal_call=True)
 
-    def _check(self, *, resuming: bool) -> None:
-        args, optimizer = self.args, OptimizerNames(self.args.optim).value
-        refuse(
-            {
-                "this trainer has trained its job. Run one job a script.": self._job,
-                "resume_from_checkpoint would load one worker's state. Remove it: the same command on the "
-                "same output resumes the job.": resuming,
-                "a launcher has made this process one of DDP's. Start the script with `gossipjob run`, not "
-                "torchrun or accelerate.": args.world_size > 1,
-                f"this process sees {args.n_gpu} GPUs, which would mean DataParallel. Give it "
-                "one, with `gossipjob run --procs-per-worker` or CUDA_VISIBLE_DEVICES.": args.n_gpu > 1,
-                "a worker holds the whole model. Remove `deepspeed` and `fsdp`.": args.deepspeed or args.fsdp,
-                "load_best_model_at_end would give each worker a model other than the job's. Turn it off; "
-                "worker 0's best checkpoint stays in output_dir.": args.load_best_model_at_end,
-                "auto_find_batch_size would start the job again with other steps. Turn it off, and set "
-                "per_device_train_batch_size.": args.auto_find_batch_size,
-                "enable_jit_checkpoint takes SIGTERM from Gossip, which saves the job then. Turn it off.": (
-                    args.enable_jit_checkpoint
-                ),
-                f"optim={optimizer!r} keeps weights or rates where Gossip cannot reach them. Choose "
-                "another.": any(kind in optimizer for kind in ("layerwise", "lomo", "schedule_free")),
-            }
+
+def _check(args: TrainingArguments) -> None:
+    if args.world_size > 1:
+        raise GossipError(
+            "a launcher has made this process one of DDP's. Start the script with `gossipjob run`, not "
+            "torchrun or accelerate."
+        )
+    if args.n_gpu > 1:
+        raise GossipError(
+            f"this process sees {args.n_gpu} GPUs, which would mean DataParallel. Give it one, with "
+            "`gossipjob run --procs-per-worker` or CUDA_VISIBLE_DEVICES."
+        )
+    if args.deepspeed or args.fsdp:
+        raise GossipError("a worker holds the whole model. Remove `deepspeed` and `fsdp`.")
+    if args.load_best_model_at_end:
+        raise GossipError(
+            "load_best_model_at_end would give each worker a model other than the job's. Turn it off; "
+            "worker 0's best checkpoint stays in output_dir."
+        )
+    if args.auto_find_batch_size:
+        raise GossipError(
+            "auto_find_batch_size would start the job again with other steps. Turn it off, and set "
+            "per_device_train_batch_size."
+        )
+    if args.enable_jit_checkpoint:
+        raise GossipError(
+            "enable_jit_checkpoint takes SIGTERM from Gossip, which saves the job then. Turn it off."
+        )
+    optimizer = OptimizerNames(args.optim).value
+    if any(kind in optimizer for kind in ("layerwise", "lomo", "schedule_free")):
+        raise GossipError(
+            f"optim={optimizer!r} keeps weights or rates where Gossip cannot reach them. Choose another."
         )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer, callbacks
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.types import LRSchedulerConfig
@@ -25,21 +25,11 @@ from gossipjob.clipping import total_norm
 from gossipjob.contract import EXIT_TERMINATED
 from gossipjob.errors import GossipError, show_errors_in_one_line
 from gossipjob.gossip import Gossip
-from gossipjob.integrations.hosted import HostedJob, batches_per_epoch, refuse
+from gossipjob.integrations import lightning_checks
+from gossipjob.integrations.hosted import HostedJob, batches_per_epoch
 from gossipjob.settings import Settings
 
 _NEVER = sys.maxsize  # as an interval
-
-# They change the weights, the rate or the length of a step on one worker, unknown to the job.
-_UNUSABLE_CALLBACKS = (
-    callbacks.BaseFinetuning,
-    callbacks.BatchSizeFinder,
-    callbacks.GradientAccumulationScheduler,
-    callbacks.LearningRateFinder,
-    callbacks.ModelPruning,
-    callbacks.StochasticWeightAveraging,
-    callbacks.WeightAveraging,
-)
 
 
 class GossipStrategy(SingleDeviceStrategy):
@@ -81,7 +71,9 @@ class GossipStrategy(SingleDeviceStrategy):
     def setup(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer  # which declares few of its attributes
         if trainer.training:
-            self._check()
+            if self._job:
+                raise GossipError("this trainer has trained its job. Run one job a script.")
+            lightning_checks.check_settings(trainer)
         super().setup(trainer)
 
     def process_dataloader(self, dataloader: Any) -> object:
@@ -89,42 +81,21 @@ class GossipStrategy(SingleDeviceStrategy):
         if not trainer.training:
             return dataloader
         if isinstance(dataloader, DataLoader) and not isinstance(dataloader.dataset, IterableDataset):
-            # DDP puts a sampler that shuffles in place of any but a DistributedSampler.
-            replaced = trainer._accelerator_connector.use_distributed_sampler
-            order = {"shuffle": True, "seed": int(os.environ.get("PL_GLOBAL_SEED", 0))}
-            if isinstance(dataloader.sampler, DistributedSampler):
-                order = {}
-            elif not replaced and self.world_size > 1:
-                raise GossipError(
-                    "with use_distributed_sampler=False, DDP reads all of this loader on every rank, while "
-                    "Gossip would share it out. Remove any slicing by rank, and turn that setting on."
-                )
-            elif not replaced:
-                order = {}
+            order = _ddps_order(trainer, dataloader)
             return _Share(self, dataloader, batches_per_epoch(dataloader, self.world_size), order)
-        refuse(
-            {
+        if not self._whole_streams:
+            raise GossipError(
                 "Gossip shares out a stream's batches itself. Remove any sharding by rank from the stream, "
-                "then pass GossipStrategy(whole_streams=True).": not self._whole_streams,
-                "a stream's epochs cannot be counted. Set the Trainer's max_steps.": trainer.max_steps < 0,
-            }
-        )
+                "then pass GossipStrategy(whole_streams=True)."
+            )
+        if trainer.max_steps < 0:
+            raise GossipError("a stream's epochs cannot be counted. Set the Trainer's max_steps.")
         options = {} if isinstance(dataloader, DataLoader) else {"batch_size": None}  # it gives ready batches
         return _Share(self, dataloader, trainer.max_steps * trainer.accumulate_grad_batches, options)
 
     def on_train_start(self) -> None:
         trainer, configs = self._trainer, self.lr_scheduler_configs
-        refuse(
-            {
-                f"a worker needs one optimizer, not {len(self.optimizers)}. Give one several parameter "
-                "groups, or write the loop with `Gossip`.": len(self.optimizers) != 1,
-                "ReduceLROnPlateau follows each worker's own metrics, so their rates would part. Choose a "
-                "schedule that follows steps or epochs.": any(each.reduce_on_plateau for each in configs),
-                "a job needs a budget. Set the Trainer's max_epochs or max_steps.": (
-                    trainer.max_epochs == trainer.max_steps == -1
-                ),
-            }
-        )
+        lightning_checks.check_optimization(trainer)
         steps = int(trainer.estimated_stepping_batches)
         self._steps_per_epoch = -(-int(trainer.num_training_batches) // trainer.accumulate_grad_batches)
         self._validation_interval = trainer.val_check_batch
@@ -249,30 +220,19 @@ class GossipStrategy(SingleDeviceStrategy):
         checkpoint = self._trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
         torch.save(checkpoint, folder / "model.ckpt")
 
-    def _check(self) -> None:
-        trainer = self._trainer
-        unusable = [
-            type(each).__name__ for each in trainer.callbacks if isinstance(each, _UNUSABLE_CALLBACKS)
-        ]
-        refuse(
-            {
-                "this trainer has trained its job. Run one job a script.": self._job,
-                "ckpt_path would load one worker's state. Remove it: the same command on the same output "
-                "resumes the job.": trainer.ckpt_path,
-                "a process has one device. Set devices=1 and num_nodes=1, and give the numbers to "
-                "`gossipjob run`, as --procs-per-worker and --workers.": len(self.parallel_devices) > 1
-                or self.num_nodes > 1,
-                "sync_batchnorm needs the workers in lockstep. Turn it off.": self._layer_sync,
-                "with manual optimization, Gossip cannot tell where a step ends. Use automatic optimization, "
-                "or write the loop with `Gossip`.": not self._module.automatic_optimization,
-                "the job's batches are numbered once, over the whole training set. Remove overfit_batches "
-                "and reload_dataloaders_every_n_epochs.": (
-                    trainer.overfit_batches or trainer.reload_dataloaders_every_n_epochs
-                ),
-                f"{', '.join(unusable)} would change one worker's weights, rate or steps, unknown to the "
-                "job. Remove it.": unusable,
-            }
+
+def _ddps_order(trainer: Trainer, loader: DataLoader[Any]) -> dict[str, Any]:
+    """DDP puts a sampler that shuffles in place of any but a DistributedSampler."""
+    if isinstance(loader.sampler, DistributedSampler):
+        return {}
+    if trainer._accelerator_connector.use_distributed_sampler:
+        return {"shuffle": True, "seed": int(os.environ.get("PL_GLOBAL_SEED", 0))}
+    if trainer.world_size > 1:
+        raise GossipError(
+            "with use_distributed_sampler=False, DDP reads all of this loader on every rank, while "
+            "Gossip would share it out. Remove any slicing by rank, and turn that setting on."
         )
+    return {}
 
 
 class _Share:
