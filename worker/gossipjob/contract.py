@@ -18,6 +18,9 @@ EXIT_TERMINATED = 143
 MODEL = "model.safetensors"
 """In the output, the final weights. The job is finished once it is there."""
 
+SUMMARY = "summary.json"
+"""In the output, facts of the finished job and what its script reported."""
+
 BIT_WIDTHS = (1, 2, 4, 8)
 MAX_WORKERS = 1024
 MAX_PEERS = 3

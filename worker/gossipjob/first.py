@@ -50,8 +50,12 @@ class FirstProcess:
 
     @property
     def leader(self) -> bool:
-        worker = self.worker
-        return worker.is_first(worker.mesh.me.phase) if self._made_model is None else self._made_model
+        if self._made_model is not None:
+            return self._made_model
+        worker, phase = self.worker, self.worker.mesh.me.phase
+        if self.done and phase == Phase.STEPPING:  # the lead does not pass on as each reaches the block's end
+            return worker.place(Phase.STEPPING, Phase.WAITING, Phase.FINISHED) == 0
+        return worker.is_first(phase)
 
     def spend(self, activity: str) -> None:
         self.worker.vitals.spend(activity)
@@ -155,7 +159,8 @@ class FirstProcess:
         self._twins.check()
         now = self._telemetry.reading()
         loss = "" if now.loss is None else f", loss {now.loss:.4f}"
-        log.info("step %d of %d%s, %d peers", now.job_step, self.ledger.steps, loss, now.peers)
+        peers = "1 peer" if now.peers == 1 else f"{now.peers} peers"
+        log.info("step %d of %d%s, %s", now.job_step, self.ledger.steps, loss, peers)
 
     def _summarise(self, fresh: Mapping[str, object]) -> None:
         worker, ledger = self.worker, self.worker.ledger

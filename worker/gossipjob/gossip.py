@@ -25,6 +25,7 @@ from gossipjob.io.siblings import Siblings
 from gossipjob.lockstep import Lockstep, Note
 from gossipjob.openings import Opening
 from gossipjob.others import OtherProcess
+from gossipjob.reminder import remind_of_step
 from gossipjob.replica import Replica
 from gossipjob.settings import Settings
 from gossipjob.telemetry import Telemetry
@@ -173,6 +174,7 @@ class Gossip:
             closing.enter_context(role.sigterm.noting())
             self._opening = Opening(replica.model)
             closing.callback(self._opening.close)
+            self._reminder = closing.enter_context(remind_of_step(replica.optimizer))
             role.join()
             self._joined, self._feeds = role, Feeds(role, settings)
             self._set_boost()
@@ -250,6 +252,7 @@ class Gossip:
         role = self._role
         if self._finished:
             raise GossipError("gossip.step() was called after the `with` block.")
+        self._reminder.remove()
         if role.late:
             return
         role.spend("compute")

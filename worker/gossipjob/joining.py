@@ -110,10 +110,7 @@ def _found(worker: Worker) -> None:
 def _resume_on_purpose(worker: Worker) -> None:
     """Begin a new job from another's checkpoint, with this script's budget, rates and schedule."""
     source = worker.settings.resume
-    folder, slash, name = source.rpartition("/")
-    checkpoint = Output(folder + slash or ".").load(name)
-    if "state" not in checkpoint.header:
-        raise GossipError(f"{source} is a final model, not a checkpoint. Load it in the script instead.")
+    checkpoint = _load_checkpoint(source)
     if found := difference({"tensors": worker.identity["tensors"]}, checkpoint.header["identity"]):
         raise GossipError(f"cannot resume {source}: {found}.")
     old, new = Ledger.from_json(checkpoint.header["ledger"]), worker.ledger
@@ -122,6 +119,21 @@ def _resume_on_purpose(worker: Worker) -> None:
     ledger = replace(new, counts={"resumed": old.job_step * new.world_size}, data=old.data)
     worker.adopt(checkpoint.state(), ledger, keep_settings=True)
     log.info("resumed %s at step %d", source, ledger.job_step)
+
+
+def _load_checkpoint(url: str) -> Snapshot:
+    folder, slash, name = url.rpartition("/")
+    storage = Output(folder + slash or ".")
+    with storage.explaining("read"):
+        if not storage.is_file(name):
+            raise GossipError(
+                f"cannot resume {url}: it is not a file. Name one of a job's {FOLDER}/*. "
+                "To go on with a job as it was, give its folder as the output."
+            )
+    checkpoint = storage.load(name)
+    if "state" not in checkpoint.header:
+        raise GossipError(f"{url} is a final model, not a checkpoint. Load it in the script instead.")
+    return checkpoint
 
 
 def _edges_are_ready(worker: Worker) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils._pytree import tree_leaves
 
 from gossipjob import moments
 from gossipjob.errors import GossipError
@@ -127,8 +128,7 @@ class Replica:
 
     def is_finite(self) -> bool:
         """Syncs a GPU, so it is for when something is already suspect, or about to be copied anyway."""
-        entries = (entry for optimizer in self.optimizers for entry in optimizer.state.values())
-        averages = (value for entry in entries for value in entry.values())
+        averages = tree_leaves([list(optimizer.state.values()) for optimizer in self.optimizers])
         tensors = self.tensors() | self.trained
         return all_finite([*map(tensors.get, self.finite_names), *averages])
 

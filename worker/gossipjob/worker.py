@@ -101,9 +101,9 @@ class Worker:
     def is_first(self, phase: Phase) -> bool:
         return self.mesh.me.phase == phase and self.place(phase) == 0
 
-    def place(self, phase: Phase) -> int:
-        """How many workers in `phase` come before this one for a duty."""
-        return sum(member.precedence < self.mesh.me.precedence for member in self.mesh.members(phase))
+    def place(self, *phases: Phase) -> int:
+        """How many workers in these phases come before this one for a duty."""
+        return sum(member.precedence < self.mesh.me.precedence for member in self.mesh.members(*phases))
 
     def others(self, *phases: Phase) -> list[Member]:
         return [member for member in self.mesh.members(*phases) if member.id != self.mesh.me.id]

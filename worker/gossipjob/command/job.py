@@ -22,12 +22,11 @@ from gossipjob.command.chaos import Chaos
 from gossipjob.command.display import Display
 from gossipjob.command.history import History
 from gossipjob.command.process import Process
-from gossipjob.contract import EXIT_TERMINATED, MODEL, Env
+from gossipjob.contract import EXIT_TERMINATED, MODEL, SUMMARY, Env
 from gossipjob.errors import GossipError
 from gossipjob.settings import Settings, fresh_folder
 
 _LOOPBACK = "127.0.0.1"
-_SUMMARY = "summary.json"
 _GRACE_SECONDS = 30
 _MOST_FRUITLESS_DEATHS = 5
 
@@ -79,7 +78,7 @@ class LocalJob:
                 self._display.say(f"Stopping. {advice}", to_stderr=True)
                 return 128 + self._signals[0]
             storage, root = fsspec.url_to_fs(self._out)
-            self._display.finish(json.loads(storage.cat_file(f"{root}/{_SUMMARY}")))
+            self._display.finish(json.loads(storage.cat_file(f"{root}/{SUMMARY}")))
             self._display.say(f"The model and summary are in {self._out}")
         return 0
 
@@ -142,7 +141,7 @@ class LocalJob:
 
     def _check_model(self) -> None:
         storage, root = fsspec.url_to_fs(self._out)
-        if not all(storage.exists(f"{root}/{name}") for name in (MODEL, _SUMMARY)):
+        if not all(storage.exists(f"{root}/{name}") for name in (MODEL, SUMMARY)):
             raise GossipError(
                 "the script ended without saving a model. It must use gossipjob.Gossip or Trainer."
             )

@@ -18,13 +18,12 @@ from fsspec.implementations.local import LocalFileSystem
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from gossipjob.contract import SUMMARY
 from gossipjob.errors import GossipError
 from gossipjob.io.snapshot import Snapshot
 from gossipjob.io.wire import raw_bytes
 
 FORMAT = 1
-
-SUMMARY = "summary.json"
 _PARTIAL = ".partial-"
 
 
@@ -64,6 +63,9 @@ class Output:
         self._fs.invalidate_cache()
         return bool(self._fs.exists(self._path(name)))
 
+    def is_file(self, name: str) -> bool:
+        return bool(self._fs.isfile(self._path(name)))
+
     def list(self, folder: str) -> list[str]:
         self._fs.invalidate_cache()
         try:
@@ -77,7 +79,7 @@ class Output:
 
     def prune(self, name: str) -> None:
         """Remove a file, if it is still one, and the folders that this leaves empty."""
-        if self._fs.isfile(self._path(name)):
+        if self.is_file(name):
             self.remove(name)
         with suppress(OSError):  # at the first that is not empty
             for folder in Path(name).parents[:-1] if self._local else ():
