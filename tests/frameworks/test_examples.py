@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.frameworks import scripts
+from tests.worker.job import assert_exit
 
 ROOT = Path(__file__).parents[2]
 FINETUNE, CNN = ROOT / "examples/huggingface_finetune.py", ROOT / "examples/lightning_cnn.py"
@@ -17,7 +18,7 @@ FINETUNE, CNN = ROOT / "examples/huggingface_finetune.py", ROOT / "examples/ligh
 
 def run(job, path, *flags):
     workers = [job.start(index, 2, scripts.example, path=path, flags=flags) for index in range(2)]
-    assert [worker.exit_code() for worker in workers] == [0, 0]
+    assert_exit(workers)
 
 
 def test_the_fine_tune_loads_with_from_pretrained(job):

@@ -8,19 +8,21 @@ import torch
 
 from tests.frameworks import scripts
 from tests.frameworks.scripts import BATCH, RATE, SAMPLES, UNTRAINED_LOSS, HuggingFace, Lightning, diary_of
-from tests.worker.job import eventually
-from tests.worker.test_processes import start as start_processes
+from tests.worker.job import assert_exit, eventually
+from tests.worker.probes import (
+    assert_equal,
+)
 
 pytestmark = pytest.mark.parametrize("framework", [HuggingFace, Lightning])
 
 
 def assert_finished_well(job, framework, workers, steps):
-    assert [worker.exit_code() for worker in workers] == [0] * len(workers)
+    assert_exit(workers)
     assert job.summary()["job_step"] == job.summary()["steps"] == steps
 
     exported = framework.load(job.out / "export")
     for weights in [job.model(), *(job.saved(f"last-{rank}") for rank in range(len(workers)))]:
-        torch.testing.assert_close(weights, exported.state_dict(), rtol=0, atol=0)
+        assert_equal(weights, exported.state_dict())
     assert framework.loss_of(exported) < UNTRAINED_LOSS / 10
     assert job.summary()["eval_loss"] == pytest.approx(framework.loss_of(exported), rel=1e-3)
 
@@ -54,7 +56,7 @@ def test_uneven_workers_share_ddps_epochs(job, framework):
 
 def test_workers_of_two_processes_count_as_ddps_four(job, framework):
     options = {"script": scripts.train, "framework": framework, "epochs": 20, "accumulate": 2}
-    processes = [process for index in range(2) for process in start_processes(job, index, 2, **options)]
+    processes = [process for index in range(2) for process in job.start_processes(index, 2, **options)]
     assert_finished_well(job, framework, processes, 20 * SAMPLES // (4 * BATCH * 2))
 
     first, second = (diary_of(process, "batch") for process in processes[:2])
@@ -90,7 +92,7 @@ def test_a_job_outlives_a_kill_and_a_stop(job, framework):
     stopped_at = joiner.reading().job_step
     for worker in (joiner, second):
         worker.signal(signal.SIGTERM)
-    assert [worker.exit_code() for worker in (joiner, second)] == [143, 143]
+    assert_exit((joiner, second), 143)
     assert not (job.out / "model.safetensors").exists()
 
     (job.folder / "slow").unlink()

@@ -6,8 +6,11 @@ import torch
 import gossipjob
 from tests.network import Network
 from tests.worker import scripts
-from tests.worker.job import eventually
-from tests.worker.test_faults import ends_well, note_state, state_of
+from tests.worker.job import assert_exit, eventually
+from tests.worker.probes import (
+    note_state,
+    state_of,
+)
 
 
 @pytest.fixture
@@ -41,7 +44,7 @@ def test_both_sides_go_on_and_heal_into_one_job_without_the_losers_work(job, net
         worker.takes_steps(50)
     assert min(worker.reading().job_step for worker in workers) > furthest
     taken = sum(worker.reading().steps for worker in workers)
-    ends_well(job, workers)
+    job.ends_well(workers)
     assert job.summary()["worker_steps"] < taken - 100
     assert sum("fell behind" in worker.log.read_text() for worker in workers) >= len(apart)
 
@@ -50,7 +53,7 @@ def test_a_job_that_finishes_during_a_partition_has_one_model(job, network):
     workers = [start(job, network, index, steps=400, pause=0.01) for index in range(4)]
     workers[0].takes_steps()
     network.split(network.hosts[0])
-    assert [worker.exit_code() for worker in workers] == [0] * 4
+    assert_exit(workers)
     assert len({scripts.loss_of(job.saved(f"last-{index}")) for index in range(4)}) == 1
 
 
@@ -89,7 +92,7 @@ def test_on_a_slow_link_the_end_fetches_weights_only_if_they_have_not_mixed(job,
     workers = [
         start(job, network, index, workers=2, timeout=10, script=drift, steps=steps) for index in (0, 1)
     ]
-    assert [worker.exit_code() for worker in workers] == [0, 0]
+    assert_exit(workers)
     assert ("the final model is one worker's weights" in workers[0].log.read_text()) != fetches
     assert job.model()["weight"].mean().item() == pytest.approx(steps / 2, rel=0.1)
     assert 0 < job.model()["whose"] < 1

@@ -13,8 +13,11 @@ from gossipjob.command.job import free_ports
 from gossipjob.io.output import Output
 from gossipjob.io.snapshot import Snapshot
 from tests.worker import scripts
-from tests.worker.job import eventually
-from tests.worker.test_faults import QUICK, assert_took_a_trained_state, note_state
+from tests.worker.job import QUICK, assert_exit, eventually
+from tests.worker.probes import (
+    assert_took_a_trained_state,
+    note_state,
+)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +84,7 @@ def test_a_job_checkpoints_resumes_and_finishes_on_s3(job, s3):
     workers[2].takes_steps()
     assert_took_a_trained_state(job, 2, least=300)
     job.end_loops()
-    assert [worker.exit_code() for worker in workers] == [0] * 3
+    assert_exit(workers)
     bucket = fsspec.filesystem("s3")
     torch.testing.assert_close(load(bucket.cat_file("bucket/job/model.safetensors")), job.saved("last-1"))
     assert json.loads(bucket.cat_file("bucket/job/summary.json"))["job_step"] > 1000

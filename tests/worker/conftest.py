@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import settings
 from gossipjob.contract import Env
 from tests.worker.job import Job
 
+pytest.register_assert_rewrite("tests.worker.probes")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -29,3 +31,11 @@ def clean_surroundings(tmp_path, monkeypatch):
 def job(tmp_path):
     with Job(tmp_path) as job:
         yield job
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """`caplog` for gossipjob's logger, which stops propagating once a job has given it a handler."""
+    monkeypatch.setattr(logging.getLogger("gossipjob"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("gossipjob"), "propagate", False)
+    return caplog

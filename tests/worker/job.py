@@ -22,6 +22,14 @@ from tests.worker import scripts
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "gossipjob.trainer"])
 
+QUICK = {"TIMEOUT": 2}
+"""The environment for a test that has to sit out a timeout."""
+
+
+def assert_exit(workers, code=0):
+    codes = [worker.exit_code() for worker in workers]
+    assert codes == [code] * len(workers), codes
+
 
 def eventually(condition, seconds=90):
     deadline = time.monotonic() + seconds
@@ -140,8 +148,20 @@ class Job:
     def start_all(self, workers, **options):
         return [self.start(index, workers, **options) for index in range(workers)]
 
+    def start_processes(self, index, workers, processes=2, env=None, **options):
+        """One worker, as `gossipjob.spawn` would start it, but forked, which is much quicker."""
+        env = {"PROCESSES": processes, "MEETING": self.folder / f"meeting-{len(self.workers)}"} | (env or {})
+        return [
+            self.start(index, workers, env=env | {"PROCESS": each}, **options) for each in range(processes)
+        ]
+
     def end_loops(self):
         (self.folder / "stop").touch()
+
+    def ends_well(self, workers):
+        self.end_loops()
+        assert_exit(workers)
+        assert scripts.loss_of(self.model()) < 0.25
 
     def saved(self, name):
         """What a script saved with `scripts.save`."""
@@ -155,3 +175,6 @@ class Job:
 
     def checkpoints(self):
         return sorted(self.out.glob("checkpoints/*.safetensors"))
+
+    def saved_work(self):
+        return max((int(path.name[:12]) for path in self.checkpoints()), default=0)

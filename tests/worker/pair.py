@@ -7,14 +7,14 @@ from contextlib import suppress
 from threading import BrokenBarrierError
 
 from gossipjob import Gossip
-from tests.worker.job import CONTEXT
+from tests.worker.job import CONTEXT, assert_exit
 
 
 def run_pair(job, script, *, stop_after=None, **options):
     """Returns their logs. With `stop_after`, both get SIGTERM at that step of theirs."""
     options |= {"work": script, "barrier": CONTEXT.Barrier(2), "stop_after": stop_after}
     workers = job.start_all(2, script=_at_one_pace, env={"TIMEOUT": 60}, **options)
-    assert [worker.exit_code() for worker in workers] == [143 if stop_after else 0] * 2
+    assert_exit(workers, 143 if stop_after else 0)
     return [worker.log.read_text() for worker in workers]
 
 

@@ -11,6 +11,7 @@ import gossipjob
 
 ENDLESS = 10**7  # steps; such a job ends when a file named "stop" appears
 SAMPLES = 800
+FORKED_LOADER = {"num_workers": 1, "multiprocessing_context": "fork"}  # or its child would import torch anew
 
 
 def make_data():
@@ -21,6 +22,12 @@ def make_data():
 
 def make_model(width=32):
     return nn.Sequential(nn.Linear(8, width), nn.BatchNorm1d(width), nn.Tanh(), nn.Linear(width, 1))
+
+
+def linear():
+    """The least model and optimizer."""
+    model = nn.Linear(2, 1)
+    return model, torch.optim.SGD(model.parameters(), 0.1)
 
 
 def loss_of(weights):

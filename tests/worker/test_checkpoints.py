@@ -1,18 +1,12 @@
-import json
-import logging
 import os
 import shutil
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim import lr_scheduler
@@ -81,14 +75,13 @@ def test_a_resumed_job_is_exactly_the_uninterrupted_one(optimizer):
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-9], lambda data: b"", lambda data: data[:-9] + b"\1" * 9]
 )
-def test_a_torn_checkpoint_falls_back_to_the_one_before(damage, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("gossipjob"), "handlers", [caplog.handler])
+def test_a_torn_checkpoint_falls_back_to_the_one_before(damage, logged):
     train("out", stop_at=2)
     train("out", stop_at=5)
     older, newer = checkpoints("out")
     newer.write_bytes(damage(newer.read_bytes()))
     assert train("out", stop_at=3)[0][0] == 2
-    assert f"{newer} is damaged" in caplog.text
+    assert f"{newer} is damaged" in logged.text
 
     for path in checkpoints("out"):
         path.write_bytes(damage(older.read_bytes()))
@@ -149,6 +142,14 @@ def test_any_checkpoint_resumes_on_purpose_with_new_settings(monkeypatch):
         train("short", steps=2)
 
 
+@pytest.mark.parametrize("source", ["old", "old/checkpoints/", "nowhere"])
+def test_resuming_what_is_no_file_names_it(monkeypatch, source):
+    train("old", stop_at=2)
+    monkeypatch.setenv("GOSSIP_RESUME", source)
+    with pytest.raises(GossipError, match=f"cannot resume {source}: it is not a file"):
+        train("new")
+
+
 def rates_with_schedulers_in_state(out, rate, stop_at=None):
     model, rates = nn.Linear(4, 1), []
     first, second = (torch.optim.SGD([parameter], rate) for parameter in model.parameters())
@@ -200,34 +201,3 @@ def test_of_racing_writers_the_first_wins_and_others_may_read_its_file():
     assert os.listdir("out") == ["file"]  # noqa: PTH208
     Path("plain").touch()
     assert Path("out/file").stat().st_mode == Path("plain").stat().st_mode
-
-
-scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3)
-keys = scalars | st.tuples(st.integers())
-trees = st.recursive(
-    scalars | st.binary(max_size=3) | st.sets(keys, max_size=2),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(keys, inner, max_size=3)
-    ),
-)
-
-
-def through_json(state):
-    snapshot = Snapshot.of(state)
-    return Snapshot(json.loads(json.dumps(snapshot.header)), snapshot.tensors).state()
-
-
-@given(trees)
-def test_plain_state_comes_back_as_it_was(tree):
-    assert through_json({"tree": tree}) == {"tree": tree}
-
-
-def test_tensors_arrays_and_counters_come_back_as_they_were():
-    state = {
-        1: torch.ones(2),
-        "1": torch.eye(3).T.bfloat16(),
-        "a": np.arange(3),
-        "s": torch.eye(2).to_sparse(1),
-    }
-    torch.testing.assert_close(through_json(state), state)
-    assert through_json({"counter": Counter("aab")})["counter"]["missing"] == 0

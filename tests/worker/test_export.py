@@ -16,6 +16,7 @@ from gossipjob.io import exports
 from gossipjob.io.output import Output
 from gossipjob.io.snapshot import Snapshot
 from tests.worker import scripts
+from tests.worker.probes import assert_equal
 
 
 def write(model, folder, by="0"):
@@ -29,7 +30,7 @@ def exporter_of(out):
     storage, root = fsspec.url_to_fs(str(out))
     mark, weights = sorted(storage.find(f"{root}/export"))
     final = load(storage.cat_file(f"{root}/model.safetensors"))
-    torch.testing.assert_close(load(storage.cat_file(weights)), final, atol=0, rtol=0)
+    assert_equal(load(storage.cat_file(weights)), final)
     assert not storage.find(f"{root}/.export/offers")
     return mark.removeprefix(f"{root}/export/deep/er/by-")
 
@@ -139,4 +140,4 @@ def test_an_exporter_that_thaws_after_the_end_changes_nothing(job):
     frozen.signal(signal.SIGCONT)
     assert frozen.exit_code() == 0
     assert exporter_of(job.out) == "1"
-    torch.testing.assert_close(job.saved("last-0"), job.model(), atol=0, rtol=0)
+    assert_equal(job.saved("last-0"), job.model())

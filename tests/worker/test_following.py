@@ -1,6 +1,5 @@
 """What a script derives from the job's position: its learning rate, and its experiment tracker's run."""
 
-import logging
 import math
 import random
 import signal
@@ -14,7 +13,7 @@ import torch
 
 from gossipjob import Gossip
 from gossipjob.rules.rates import Rates, RateWatch
-from tests.worker.job import eventually
+from tests.worker.job import assert_exit, eventually
 
 
 def warm_then_cosine(step):
@@ -68,21 +67,19 @@ def skewed(clock):
 @pytest.mark.parametrize(("clock", "most"), [("scheduler", 0), ("job_step", 0), ("own count", 1)])
 def test_a_rate_that_differs_between_skewed_workers_is_reported_once(job, clock, most):
     workers = job.start_all(2, script=skewed, clock=clock)
-    assert [worker.exit_code() for worker in workers] == [0, 0]
+    assert_exit(workers)
     assert max(worker.log.read_text().count("learning rate differs") for worker in workers) == most
 
 
 @pytest.mark.parametrize(("length", "warnings"), [(5, 1), (100, 0)], ids=["in epochs", "in steps"])
-def test_a_schedule_in_epochs_is_reported(length, warnings, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("gossipjob"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("gossipjob"), "propagate", False)
+def test_a_schedule_in_epochs_is_reported(length, warnings, logged):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
     with Gossip(model, optimizer, steps=100, scheduler=scheduler) as gossip:
         while not gossip.done:
             gossip.step()
-    assert caplog.text.count("learning rate has fallen") == warnings
+    assert logged.text.count("learning rate has fallen") == warnings
 
 
 def constant_gradient(**options):
@@ -103,7 +100,7 @@ def constant_gradient(**options):
 @pytest.mark.parametrize(("options", "boost"), [({}, 1.4), ({"boost": False}, 1)])
 def test_adams_step_is_boosted_unless_that_is_turned_off(job, options, boost):
     workers = job.start_all(2, script=constant_gradient, **options)
-    assert [worker.exit_code() for worker in workers] == [0, 0]
+    assert_exit(workers)
     assert max(job.summary()[f"boost_{index}"] for index in range(2)) == pytest.approx(boost, abs=0.01)
     assert ("rate is boosted" in workers[0].log.read_text()) == (boost > 1)
 

@@ -96,6 +96,21 @@ def test_peers_show_their_health_and_an_overflow_stays_with_its_worker(job):
     eventually(lambda: workers[0].metric("gossip_peer_up") == [1, 1])
 
 
+def first_stops_when_told(gossip, **_):
+    return gossip.index == 0 and Path("told").exists()
+
+
+def test_a_checkpoints_age_is_served_by_the_leader_alone_also_once_its_loop_has_ended(job):
+    def serving():
+        return [len(worker.metric("gossip_checkpoint_age_seconds")) for worker in workers]
+
+    workers = job.start_all(2, on_step=first_stops_when_told)
+    workers[1].takes_steps(1)
+    eventually(lambda: serving() == [1, 0])
+    (job.folder / "told").touch()
+    eventually(lambda: serving() == [0, 1])
+
+
 def report_a_value(gossip, **_):
     gossip.report(answer=42)
 

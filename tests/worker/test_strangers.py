@@ -11,7 +11,7 @@ import pytest
 
 from gossipjob.io.pipe import Pipe
 from gossipjob.io.wire import RefusedError, Wire
-from tests.worker.job import eventually, listeners
+from tests.worker.job import assert_exit, eventually, listeners
 
 
 def connect(port):
@@ -25,7 +25,7 @@ def assert_unharmed(job, workers):
     joiner.takes_steps()
     eventually(lambda: workers[0].reading().members == 3)
     job.end_loops()
-    assert [worker.exit_code() for worker in [*workers, joiner]] == [0] * 3
+    assert_exit([*workers, joiner])
     assert not any("Traceback" in worker.log.read_text() for worker in workers)
 
 
