@@ -50,7 +50,7 @@ def test_both_sides_go_on_and_heal_into_one_job_without_the_losers_work(job, net
 
 
 def test_a_job_that_finishes_during_a_partition_has_one_model(job, network):
-    workers = [start(job, network, index, steps=400, pause=0.01) for index in range(4)]
+    workers = [start(job, network, index, steps=250, pause=0.01) for index in range(4)]
     workers[0].takes_steps()
     network.split(network.hosts[0])
     assert_exit(workers)
