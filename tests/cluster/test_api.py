@@ -89,4 +89,4 @@ def test_the_crd_fits_client_side_apply(system):
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_accepted(system, example):
-    assert "gossipjob.gossipjob.dev/" in system.kubectl("apply", "--dry-run=server", "-f", example)
+    assert "created (server dry run)" in system.kubectl("apply", "--dry-run=server", "-f", example)
