@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,19 @@ from tests.cluster.kube import OPERATOR, SYSTEM, create_namespace, eventually, i
 
 # A plain `pytest` must never install an operator into whichever cluster the kubeconfig names.
 collect_ignore_glob = [] if "GOSSIPJOB_CLUSTER_TESTS" in os.environ else ["test_*"]
+
+
+def pytest_collection_modifyitems(items):
+    """First what needs no `late_setup`. The outage goes last, as the cluster is slow to recover from it."""
+    items.sort(key=lambda item: (item.path.name == "test_outage.py", "late_setup" in item.fixturenames))
+
+
+@pytest.fixture(scope="session")
+def late_setup():
+    """The worker's image and the monitoring tools, which `run` makes while the first tests run."""
+    if "LATE_SETUP" in os.environ:  # A cluster that was given has its images already.
+        outcome = eventually(Path(os.environ["LATE_SETUP"]).read_text, seconds=1800)
+        assert outcome == "done\n", outcome
 
 
 @pytest.fixture(scope="session")

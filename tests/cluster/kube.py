@@ -109,22 +109,6 @@ class Namespace:
         path = f"/api/v1/namespaces/{self.name}/pods/{pod}:{port}/proxy/{order}"
         return json.loads(kubectl("get", "--raw", path))
 
-    def read_claim(self, claim, code):
-        """What Python `code` prints as JSON, in a pod of the worker's image with the claim at /output."""
-        mount = {"volumeMounts": [{"name": "output", "mountPath": "/output"}]}
-        volume = {"name": "output", "persistentVolumeClaim": {"claimName": claim}}
-        command = ["python", "-c", code]
-        reader = self.submit(
-            "reader",
-            image=WORKER_IMAGE,
-            command=command,
-            backoffLimit=0,
-            output={"url": "memory://unused"},
-            template=template(mount, volumes=[volume]),
-        )
-        reader.until(state="Complete")
-        return json.loads(self.kubectl("logs", "reader-0-0"))
-
 
 class Job:
     def __init__(self, namespace, name):

@@ -1,6 +1,12 @@
 """Real training in real pods."""
 
+import json
+
+import pytest
+
 from tests.cluster.kube import ROOT, WORKER_IMAGE, Job, eventually
+
+pytestmark = pytest.mark.usefixtures("late_setup")
 
 EVALUATE = """
 import json, pathlib, sys, safetensors.torch
@@ -23,18 +29,22 @@ gpt.main()
 
 def assert_a_good_model(ns, workers, steps, loss):
     """In nats a byte, an untrained model has 5.5, and one that knows only how common each byte is, 3.3."""
-    summary = ns.read_claim("models", EVALUATE)
+    ns.kubectl("apply", "-f", ROOT / "examples/reader.yaml")
+    ns.kubectl("wait", "pod/reader", "--for=condition=Ready", "--timeout=2m")
+    summary = json.loads(ns.kubectl("exec", "reader", "--", "python", "-c", EVALUATE))
     print(summary)
     assert summary["measured"] < loss
     assert abs(summary["measured"] - summary["val_loss"]) < 1e-3
     assert (summary["workers"], summary["job_step"]) == (workers, steps)
 
 
-def test_the_example_trains_a_model_onto_a_volume(ns):
+def test_the_example_trains_a_model_onto_a_volume(ns, tmp_path):
     ns.kubectl("apply", "-f", ROOT / "examples/gpt.yaml")
     job = Job(ns, "gpt")
     assert "lastCrash" not in job.until(state="Complete", seconds=300)
     assert_a_good_model(ns, workers=3, steps=600, loss=2.35)
+    ns.kubectl("cp", "reader:/output/gpt", tmp_path)
+    assert {"model.safetensors", "summary.json"} <= {file.name for file in tmp_path.iterdir()}
 
 
 def test_the_example_with_its_own_script_trains(ns):
@@ -57,10 +67,8 @@ def test_a_pods_processes_are_one_worker(ns):
 def test_the_workers_image_has_the_drivers_for_s3_and_gcs(ns):
     code = "import fsspec; print(*(fsspec.get_filesystem_class(each).__module__ for each in ('s3', 'gs')))"
     ns.submit(image=WORKER_IMAGE, command=["python", "-c", code], backoffLimit=0).until(state="Complete")
-    assert [module.split(".")[0] for module in ns.kubectl("logs", "job-0-0").split()[-2:]] == [
-        "s3fs",
-        "gcsfs",
-    ]
+    modules = ns.kubectl("logs", "job-0-0").split()[-2:]
+    assert [module.split(".")[0] for module in modules] == ["s3fs", "gcsfs"]
 
 
 def test_training_survives_all_that_a_cluster_does_to_it(ns, operator_down):
@@ -80,11 +88,8 @@ def test_training_survives_all_that_a_cluster_does_to_it(ns, operator_down):
 
         def training():
             reading = ns.tell(pod, "status")
-            return (
-                (reading["phase"], reading["members"]) == ("stepping", members)
-                and reading["steps"]
-                and reading
-            )
+            is_training = (reading["phase"], reading["members"]) == ("stepping", members) and reading["steps"]
+            return reading if is_training else None
 
         return eventually(training)["job_step"]
 

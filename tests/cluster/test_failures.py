@@ -5,6 +5,9 @@ import pytest
 from tests.cluster.kube import crashes, eventually, kubectl, template
 
 ANYWHERE = [{"operator": "Exists"}]
+NO_PULL = {"imagePullPolicy": "Never"}
+MOUNT = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
+ABSENT = {"name": "data", "configMap": {"name": "absent"}}
 
 
 def test_eviction_deletion_and_sigterm_cost_nothing(ns):
@@ -92,27 +95,10 @@ def test_an_oom_kill_is_named(ns):
 @pytest.mark.parametrize(
     ("spec", "reason", "message"),
     [
-        (
-            {"image": "absent:1", "template": template({"imagePullPolicy": "Never"})},
-            "ImagePullFailed",
-            "absent:1",
-        ),
-        (
-            {
-                "template": template(
-                    {"volumeMounts": [{"name": "data", "mountPath": "/data"}]},
-                    volumes=[{"name": "data", "configMap": {"name": "absent"}}],
-                )
-            },
-            "FailedMount",
-            'configmap "absent" not found',
-        ),
+        ({"image": "absent:1", "template": template(NO_PULL)}, "ImagePullFailed", "absent:1"),
+        ({"template": template(MOUNT, volumes=[ABSENT])}, "FailedMount", 'configmap "absent" not found'),
         ({"template": template({"securityContext": {"runAsUser": 0}})}, "Refused", "violates PodSecurity"),
-        (
-            {"template": template({"volumeMounts": [{"name": "x", "mountPath": "/x"}]})},
-            "Invalid",
-            "volumeMounts",
-        ),
+        ({"template": template(MOUNT)}, "Invalid", "volumeMounts"),
     ],
     ids=["image", "volume", "admission", "template"],
 )

@@ -11,6 +11,8 @@ import yaml
 from tests.cluster.kube import CHART, run
 from tests.monitoring import ALERTS, DASHBOARDS, PANELS
 
+pytestmark = pytest.mark.usefixtures("late_setup")
+
 WITH_CRDS = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule")]
 PLUGINS = {"stat": "Stat", "table": "Table", "timeseries": "TimeSeries"}
 

@@ -16,6 +16,8 @@ import yaml
 from tests.cluster.kube import WORKER_IMAGE, create_namespace, eventually, kubectl, run
 from tests.monitoring import ALERTS, DASHBOARDS, MONITORING, documented, panel_queries, served
 
+pytestmark = pytest.mark.usefixtures("late_setup")
+
 ADDRESS = "127.0.0.1:9090"  # in the node's own network namespace
 
 # While /tmp/overflow exists, ten steps get inputs beyond fp16's range.

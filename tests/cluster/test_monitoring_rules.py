@@ -10,6 +10,8 @@ import pytest
 from tests.cluster.kube import run
 from tests.monitoring import ALERTS, MONITORING, documented, panel_queries
 
+pytestmark = pytest.mark.usefixtures("late_setup")
+
 JOB = 'namespace="ml",gossipjob="gpt"'
 STEPS = "gossip_steps_total"
 OVERFLOWS = "gossip_overflows_total"

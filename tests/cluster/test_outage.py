@@ -1,7 +1,4 @@
-"""The API server goes away. This needs the cluster of cluster.sh, and runs on its node.
-
-Keep this file last by name: the scheduler and the kubelet take a minute to come back after it.
-"""
+"""The API server goes away. This needs the cluster of cluster.sh, and runs on its node."""
 
 import time
 import urllib.request
@@ -10,10 +7,11 @@ from gossipjob_operator.controller import RESYNC_SECONDS
 from tests.cluster.kube import ROOT, crashes, eventually, run
 
 CLUSTER = ROOT / "tests/cluster/cluster.sh"
-OUTAGE_SECONDS = 120
+# Longer than the operator's period of listing, its liveness probe's 60 s, and kopf's default 54 s of retries.
+OUTAGE_SECONDS = RESYNC_SECONDS + 5
 
 
-def test_two_minutes_without_the_api_server(ns):
+def test_a_minute_without_the_api_server(ns):
     job = ns.submit(workers=3)
     job.until(workers="3/3")
     before, crasher = job.live(), job.pods()["job-0-0"]["status"]["podIP"]
