@@ -112,7 +112,7 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--epochs", type=int, default=2, help="of the CNN")
-    parser.add_argument("--steps", type=int, default=20, help="of the fine-tune")
+    parser.add_argument("--steps", type=int, default=60, help="of the fine-tune")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     args = parser.parse_args()
     if "fine-tune" in args.tasks and not args.text:

@@ -30,7 +30,7 @@ class Learner:
         self.task, self.steps, self.boosted = make_task(args, seed), args.steps, args.boost
         self.task.draw_as(index)
         self.weights = [each.data for each in self.task.model.parameters()]
-        self.booster, self.clipper = Booster([self.task.optimizer]), Clipper(self.task.optimizer)
+        self.booster, self.clipper = Booster([self.task.optimizer]), Clipper()
         self.task.clip = self.clipper.clip
 
     def step(self, ledger, workers):

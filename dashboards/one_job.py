@@ -143,7 +143,7 @@ def _learning() -> list[timeseries.Panel]:
         ),
         graph(
             "Clipped steps",
-            "The share of steps whose grad norm was over max_grad_norm.",
+            "The share of steps whose gradient was clipped.",
             "percentunit",
             {"clipped": f"sum({_rate('clipped_steps_total')}) / sum({_rate('steps_total')})"},
         ),

@@ -1,4 +1,5 @@
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from gossipjob import Gossip, Trainer
+from gossipjob import Gossip, Trainer, reminders
 from gossipjob.boost import boost
 from gossipjob.clipping import Clipper
 from tests.worker.pair import run_pair
@@ -15,7 +16,7 @@ from tests.worker.pair import run_pair
 def clipped(norms, boost, limit=1.0):
     """The norms that are left of gradients with these."""
     x = nn.Parameter(torch.zeros(2))
-    clipper = Clipper(torch.optim.SGD([x]))
+    clipper = Clipper()
     clipper.boost, left = boost, []
     for norm in norms:
         x.grad = norm * torch.tensor([0.6, 0.8])
@@ -44,19 +45,57 @@ def test_ordinary_batches_keep_their_proportions_around_the_boosted_limit():
 
 @pytest.mark.parametrize("spike", [1e9, math.inf, math.nan])
 def test_a_spike_or_an_overflow_hardly_changes_later_steps(spike):
-    assert clipped([spike] * (spike != 1e9) + [10, spike, 10], boost=2)[-1] == pytest.approx(2, rel=0.05)
+    assert clipped([10, spike, 10], boost=2)[-1] == pytest.approx(2, rel=0.05)
+
+
+@pytest.mark.parametrize(("first", "left"), [(math.inf, 2), (math.nan, 2), (0, 2), (1e9, 1)])
+def test_an_odd_first_norm_is_ignored_or_at_worst_leaves_torchs_limit(first, left):
+    assert clipped([first, 10], boost=2)[-1] == pytest.approx(left, rel=1e-3)
 
 
 def test_groups_are_clipped_apart_and_measured_together():
     small, large = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
-    clipper = Clipper(torch.optim.SGD([small, large]))
+    clipper = Clipper()
     clipper.boost = 2
     small.grad, large.grad = torch.tensor([5.0]), torch.tensor([12.0])
     clipper.clip([small], 1)
     clipper.clip(iter([large]), 1)
     assert [small.grad.item(), large.grad.item()] == pytest.approx([2, 2])
-    assert clipper.take_norm() == 13
-    assert clipper.take_norm() is None
+    clipper.clip([small, large], math.inf)
+    assert clipper.take_measures() == {"grad_norm": 13, "clipped": True}
+    assert clipper.take_measures() == {}
+
+
+def test_a_norm_within_the_boosted_limit_does_not_count_as_clipped():
+    x, clipper = nn.Parameter(torch.zeros(1)), Clipper()
+    x.grad, clipper.boost = torch.tensor([1.5]), 2
+    clipper.clip([x], 1)
+    assert clipper.take_measures() == {"grad_norm": 1.5, "clipped": False}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"norm_type": math.inf, "foreach": False}])
+def test_one_worker_gets_torchs_very_bits(dtype, options):
+    torch.manual_seed(0)
+    model, twin = nn.Linear(9, 9).to(dtype), nn.Linear(9, 9).to(dtype)
+    with Gossip(model, torch.optim.SGD(model.parameters()), steps=1) as gossip:
+        for _ in range(10):
+            model.weight.grad = torch.randn(9, 9).to(dtype)
+            twin.weight.grad = model.weight.grad.clone()
+            norm = gossip.clip_grad_norm_(model.weight, 0.7, **options)
+            assert norm == nn.utils.clip_grad_norm_(twin.weight, 0.7, **options)
+            assert torch.equal(model.weight.grad, twin.weight.grad)
+
+
+@pytest.mark.parametrize("gradient", [torch.ones(1).bfloat16(), torch.zeros(1), torch.tensor([math.inf])])
+def test_norms_that_are_alike_with_no_clipping_bring_no_reminder(gradient, monkeypatch):
+    monkeypatch.setattr(reminders, "log", log := Mock())
+    x = nn.Parameter(torch.zeros_like(gradient))
+    x.grad, optimizer = gradient, torch.optim.SGD([x])
+    with reminders.remind_of_clipping(optimizer):
+        for _ in range(64):
+            optimizer.step()
+    log.warning.assert_not_called()
 
 
 def down_a_slope(way):

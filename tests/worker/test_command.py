@@ -181,7 +181,8 @@ def test_chaos_kills_and_freezes_and_the_job_holds(start):
     assert Path("out/model.safetensors").exists()
 
 
-def test_under_nohup_a_job_outlasts_a_hang_up_and_the_reader_of_its_output():
+def test_under_nohup_a_job_outlasts_a_hang_up_and_the_reader_of_its_output(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     lines = "for _ in range(200): print('x' * 999)"  # more than a pipe holds
     hang_up = "import os, signal; os.kill(os.getppid(), signal.SIGHUP)"
     Path("script.py").write_text(f"{hang_up}\n{lines}\nprint('the end')")
@@ -193,6 +194,7 @@ def test_under_nohup_a_job_outlasts_a_hang_up_and_the_reader_of_its_output():
     )
     os.close(writer)
     assert "the script ended" in result.stderr
+    assert result.returncode == 1  # for that alone
     assert Path("out/logs/worker-0.log").read_text().endswith("the end\n")
 
 

@@ -158,3 +158,25 @@ def test_a_backward_pass_that_one_process_skips_is_an_error_as_it_would_not_clip
     assert_exit(job.start_processes(0, 1, script=clipping, stands_in=True))
     first, second = lines(job, "weights")
     assert first == second
+
+
+def clipping_unevenly():
+    """Its backward passes only accumulate, and one process also measures the norm."""
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Gossip(model, optimizer, steps=5) as gossip:
+        while not gossip.done:
+            with gossip.no_sync():
+                model(torch.randn(4)).square().backward()
+            if gossip.process:
+                gossip.clip_grad_norm_(model.parameters(), torch.inf)
+            write(f"norms-{gossip.process}", gossip.clip_grad_norm_(model.parameters(), 0.01).item())
+            optimizer.step()
+            optimizer.zero_grad()
+            gossip.step()
+
+
+def test_all_processes_clip_the_same_mean(job):
+    assert_exit(job.start_processes(0, 1, script=clipping_unevenly))
+    assert len(lines(job, "norms-0")) == 5
+    assert lines(job, "norms-0") == lines(job, "norms-1")

@@ -99,6 +99,20 @@ def test_the_lead_does_not_pass_on_between_the_loops_end_and_the_blocks(job):
     assert [job.summary()[f"leader_{index}"] for index in range(2)] == [True, False]
 
 
+def ask_who_leads_after_a_loop_that_the_first_left():
+    with gossipjob.Gossip(*scripts.linear(), steps=20) as gossip:
+        if gossip.index:
+            eventually(lambda: gossip._role.worker.others(Phase.WAITING))
+            while not gossip.done:
+                gossip.step()
+            gossip.report(leader=gossip.leader)
+
+
+def test_the_lead_stays_to_the_end_with_a_worker_that_took_it_over(job):
+    assert_exit(job.start_all(2, script=ask_who_leads_after_a_loop_that_the_first_left))
+    assert job.summary()["leader"] is True
+
+
 def note_hashes():
     digest = handover._digest
     handover._digest = lambda tensor: write(f"hashed-{pair.index()}") or digest(tensor)

@@ -8,10 +8,13 @@ cut shorter, and the batches with the most to teach are cut the most. So the lim
 import logging
 import math
 from collections.abc import Iterable
+from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+
+from gossipjob.contract import Env
 
 log = logging.getLogger("gossipjob")
 
@@ -19,9 +22,9 @@ _SPIKE = 2  # times the usual norm, past which a gradient is not ordinary
 _FOLLOWING = 0.05  # how far each norm moves the usual one
 
 
-def total_norm(gradients: list[Tensor]) -> Tensor:
+def total_norm(gradients: list[Tensor], **options: Any) -> Tensor:
     dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    return torch.nn.utils.get_total_norm(dense)
+    return torch.nn.utils.get_total_norm(dense, **options)
 
 
 def leeway(norm: Tensor, usual: Tensor, boost: float) -> Tensor:
@@ -36,46 +39,37 @@ def follow(usual: Tensor, norm: Tensor) -> Tensor:
 
 
 class Clipper:
-    """All its work stays on the device, but for a few looks at a script that clips by itself."""
+    """All its work stays on the device."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self) -> None:
         self.boost = 1.0
         self._usual: dict[Tensor, Tensor] = {}  # by the first parameter, as a script may clip in groups
-        self._norms: list[Tensor] = []
-        self._steps = 0
-        self._seen: list[float] = []
-        self._hook = optimizer.register_step_pre_hook(self._look_for_own_clipping)
+        self._measures: list[tuple[Tensor, Tensor]] = []
+        self._told = False
 
-    def clip(self, parameters: Iterable[Tensor], limit: float) -> Tensor:
-        self._hook.remove()
+    def clip(self, parameters: Iterable[Tensor], limit: float, **options: Any) -> Tensor:
+        """Returns the norm from before. `options` are for taking it."""
         parameters = list(parameters)
         gradients = [each.grad for each in parameters if each.grad is not None]
-        norm = total_norm(gradients)
-        if gradients:
-            key, exact = parameters[0], norm.float()
-            usual = self._usual[key] = follow(self._usual.get(key, torch.zeros_like(exact)), exact)
-            torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm / leeway(exact, usual, self.boost))
-            self._norms.append(norm)
+        norm = total_norm(gradients, **options)
+        if not gradients or limit == math.inf:  # a script that only measures may do so in one process
+            return norm
+        key, exact = parameters[0], norm.float()
+        usual = self._usual[key] = follow(self._usual.get(key, torch.zeros_like(exact)), exact)
+        judged = (norm / leeway(exact, usual, self.boost)).to(norm.dtype)
+        torch.nn.utils.clip_grads_with_norm_(parameters, limit, judged)
+        self._measures.append((norm, judged > limit))
+        if self.boost > 1 and not self._told:
+            self._told = True
+            log.info(
+                f"the limit for clipping is boosted, for one worker's noise. {Env.BOOST}=off turns that off."
+            )
         return norm
 
-    def take_norm(self) -> Tensor | None:
-        """Of all that was clipped since the last call, before it was."""
-        norms, self._norms = self._norms, []
-        return total_norm(norms) if len(norms) > 1 else next(iter(norms), None)
-
-    def close(self) -> None:
-        self._hook.remove()
-
-    def _look_for_own_clipping(self, optimizer: Optimizer, *_: object) -> None:
-        """Only clipping makes a norm the same time after time. Reading it syncs, so ever more rarely."""
-        self._steps += 1
-        if self._steps.bit_count() > 1 or self._steps < 8 or self.boost == 1:
-            return
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        norm = total_norm([each.grad for each in parameters if each.grad is not None]).item()
-        self._seen.append(norm)
-        if norm and sum(math.isclose(norm, each, rel_tol=1e-4) for each in self._seen) == 3:
-            log.warning(
-                f"the script clips each worker's own gradient to {norm:.3g}, which learns less than clipping "
-                "their mean, as DDP does. Call gossip.clip_grad_norm_ in place of torch's."
-            )
+    def take_measures(self) -> dict[str, Tensor]:
+        """The norm of all that it was given since the last call, and whether it cut any."""
+        measures, self._measures = self._measures, []
+        if not measures:
+            return {}
+        norms, cuts = zip(*measures, strict=True)
+        return {"grad_norm": reduce(torch.hypot, norms), "clipped": reduce(torch.logical_or, cuts)}

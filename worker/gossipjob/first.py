@@ -39,6 +39,7 @@ class FirstProcess:
         self.worker = worker
         self.lockstep = lockstep
         self.sigterm = worker.sigterm
+        self._led = False  # at the last step before the end
         self._made_model: bool | None = None  # None until the job has finished
         self._schedules = Schedules(worker)
         self._twins = openings.Twins(worker)
@@ -54,7 +55,7 @@ class FirstProcess:
             return self._made_model
         worker, phase = self.worker, self.worker.mesh.me.phase
         if self.done and phase == Phase.STEPPING:  # the lead does not pass on as each reaches the block's end
-            return worker.place(Phase.STEPPING, Phase.WAITING, Phase.FINISHED) == 0
+            return self._led or worker.place(Phase.STEPPING, Phase.WAITING, Phase.FINISHED) == 0
         return worker.is_first(phase)
 
     def spend(self, activity: str) -> None:
@@ -79,8 +80,7 @@ class FirstProcess:
         self,
         notes: list[Note],
         batches: Mapping[str, Iterable[int]],
-        loss: Tensor | float | None,
-        grad_norm: Tensor | float | None,
+        measures: Mapping[str, Tensor | float],
     ) -> None:
         worker, vitals = self.worker, self.worker.vitals
         if not vitals.steps:
@@ -88,14 +88,17 @@ class FirstProcess:
         if any(note.terminated for note in notes):
             self.sigterm.received = True
         vitals.samples += sum(note.samples for note in notes)
-        vitals.step(loss, grad_norm)
+        vitals.step(measures)
         self._schedules.check()
+        leading = self.leader  # before the news, as a peer that has seen the end tells of that first
         with self._in_charge():
             worker.gossip(batches)
             if self.sigterm.received and not self._is_done():
                 leaving.leave(worker)
             if worker.checkpoints.saw_work > worker.ledger.work:
                 joining.take_better_checkpoint(worker)
+        if not self.done:
+            self._led = leading
         worker.checkpoints.follow(worker.ledger, worker.place(Phase.STEPPING))
         if worker.checkpoints.is_due:
             worker.checkpoint()

@@ -1,6 +1,7 @@
 """`Gossip`: what a training script wraps around its loop."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
@@ -25,7 +26,7 @@ from gossipjob.io.siblings import Siblings
 from gossipjob.lockstep import Lockstep, Note
 from gossipjob.openings import Opening
 from gossipjob.others import OtherProcess
-from gossipjob.reminder import remind_of_step
+from gossipjob.reminders import remind_of_clipping, remind_of_step
 from gossipjob.replica import Replica
 from gossipjob.settings import Settings
 from gossipjob.telemetry import Telemetry
@@ -46,7 +47,7 @@ class Gossip:
         scaler: The script's `GradScaler`, whose overflows are counted and whose scale joiners get.
         state: More to carry through joins and checkpoints, by name: objects with a `state_dict`, or
             plain values, which are replaced in the dict.
-        max_grad_norm: Where the script clips, so that clipped steps can be counted.
+        max_grad_norm: Where the script clips by itself, so that clipped steps can be counted.
         masters: For a model in half precision, each parameter's fp32 master. Gossip mixes and saves
             the masters, and copies them to the model after each step.
         export: Writes more final files, such as a config or adapters, into the folder that it is given.
@@ -92,7 +93,7 @@ class Gossip:
             masters=masters or {},
         )
         self._steps, self._max_grad_norm, self._export = steps, max_grad_norm, export
-        self._clipper = Clipper(optimizer)
+        self._clipper = Clipper()
         self._joined: FirstProcess | OtherProcess | None = None
         self._finished = False
 
@@ -165,7 +166,6 @@ class Gossip:
             closing.callback(lockstep.close)
             self._booster = Booster(replica.optimizers if settings.boost else [])
             closing.callback(self._booster.close)
-            closing.callback(self._clipper.close)
             role = (
                 OtherProcess(replica, settings, siblings, lockstep)
                 if settings.process
@@ -174,9 +174,12 @@ class Gossip:
             closing.enter_context(role.sigterm.noting())
             self._opening = Opening(replica.model)
             closing.callback(self._opening.close)
-            self._reminder = closing.enter_context(remind_of_step(replica.optimizer))
+            self._step_reminder = closing.enter_context(remind_of_step(replica.optimizer))
+            self._clip_reminder = closing.enter_context(remind_of_clipping(replica.optimizer))
             role.join()
             self._joined, self._feeds = role, Feeds(role, settings)
+            if not settings.boost or self.workers == 1:
+                self._clip_reminder.remove()
             self._set_boost()
             self._tell_of_boost()
             self._closing = closing.pop_all()
@@ -234,9 +237,15 @@ class Gossip:
 
         return timed(self._feeds.load(**arguments | order | options))
 
-    def clip_grad_norm_(self, parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+    def clip_grad_norm_(
+        self, parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, **options: Any
+    ) -> Tensor:
         """In place of torch's, with the limit that DDP has for the mean of all workers' gradients."""
-        return self._clipper.clip([parameters] if isinstance(parameters, Tensor) else parameters, max_norm)
+        if max_norm != math.inf:
+            self.average_gradients()  # the clipper remembers norms, and all processes' must be the same
+            self._clip_reminder.remove()
+        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+        return self._clipper.clip(parameters, max_norm, norm_type=norm_type, **options)
 
     def step(
         self,
@@ -252,7 +261,7 @@ class Gossip:
         role = self._role
         if self._finished:
             raise GossipError("gossip.step() was called after the `with` block.")
-        self._reminder.remove()
+        self._step_reminder.remove()
         if role.late:
             return
         role.spend("compute")
@@ -264,9 +273,12 @@ class Gossip:
         own = Note(samples, role.sigterm.received, opening=0 if feeds else self._opening.fingerprint())
         self._opening.close()
         batches = {key: feed.trained() for key, feed in feeds.items()}
-        clipped_norm = self._clipper.take_norm()
+        given = {"loss": loss, "grad_norm": grad_norm}
+        measures = self._clipper.take_measures() | {
+            name: each for name, each in given.items() if each is not None
+        }
         if notes := role.lockstep.step(own):
-            role.step(notes, batches, loss, clipped_norm if grad_norm is None else grad_norm)
+            role.step(notes, batches, measures)
         self._set_boost()
         role.spend("gossip")
 

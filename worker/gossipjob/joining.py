@@ -44,6 +44,7 @@ def join(worker: Worker) -> bool:
         gathered = mesh.explored.is_set() and len(mesh.members()) >= expected
         may_found = worker.is_first(Phase.JOINING) and not worker.others(*HOLDERS)
         if may_found and (gathered or time.monotonic() > deadline):
+            del request  # it may hold a copy of a frozen base, and a checkpoint is about to load
             if is_finished(output):
                 return False
             _found(worker)

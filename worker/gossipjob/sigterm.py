@@ -30,4 +30,5 @@ class Sigterm:
         self.received = True
         # A DataLoader's children may die of the same signal. Its handler would then raise at any line, as in
         # mid-step or mid-save. Without that, it raises only if the script asks it for a batch.
+        # It is not put back, as it could still raise while the script unwinds.
         signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -74,7 +74,7 @@ class Telemetry(Collector):
             "grad_norm", "The latest finite gradient norm, before clipping.", latest.get("grad_norm")
         )
         yield from vitals.grad_norms.collect()
-        yield _metric("clipped_steps_total", "Steps with a norm over max_grad_norm.", vitals.clipped)
+        yield _metric("clipped_steps_total", "Steps whose gradient was clipped.", vitals.clipped)
         yield _metric("overflows_total", "Steps skipped because a gradient overflowed.", vitals.overflows)
         yield _metric("loss_scale", "The dynamic loss scale.", latest.get("scale"))
         yield _metric("divergences_total", "Times the weights were not finite.", self._worker.divergences)

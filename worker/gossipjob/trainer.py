@@ -93,7 +93,7 @@ class Trainer:
         self._empty_cache_every = empty_cache_every
         if half_weights and callable(export := gossip_options.get("export")):
             gossip_options["export"] = partial(self._export_masters, export)
-        self._gossip_options: dict[str, Any] = dict(gossip_options, steps=steps, max_grad_norm=max_grad_norm)
+        self._gossip_options: dict[str, Any] = dict(gossip_options, steps=steps)
         self._steps_taken = 0
         self._closing: ExitStack[Any] | None = None
 

@@ -71,17 +71,17 @@ class Vitals:
             self.latest["scale"] = scaler.get_scale()
         self.active_at = self._spent_until = time.monotonic()
 
-    def step(self, loss: Tensor | float | None, grad_norm: Tensor | float | None) -> None:
+    def step(self, measures: Mapping[str, Tensor | float]) -> None:
+        """Takes any of `loss`, `grad_norm` and `clipped`."""
         now = time.monotonic()
         self._durations.append(now - self.active_at)
         self.active_at = now
         self.steps += 1
-        if grad_norm is not None:
+        if "grad_norm" in measures:
             self._hook.remove()  # the script measures it, so the pass over the gradients can go
         scaler, measured, self._measured_norm = self._replica.scaler, self._measured_norm, None
         self.note(
-            loss=loss,
-            grad_norm=measured if grad_norm is None else grad_norm,
+            **{"grad_norm": measured, **measures},
             scale=scaler.scale(self._one) if scaler else None,  # `get_scale` would sync
             learning_rate=self._replica.optimizer.param_groups[0].get("lr"),
         )
@@ -127,7 +127,7 @@ class Vitals:
         self.latest = self.latest | finite
         if "grad_norm" in finite:
             self.grad_norms.observe(finite["grad_norm"])
-            self.clipped += finite["grad_norm"] > self._max_grad_norm
+            self.clipped += bool(finite.get("clipped", finite["grad_norm"] > self._max_grad_norm))
 
     def check_scale(self) -> None:
         if self.latest.get("scale", 1.0) < SCALE_FLOOR:

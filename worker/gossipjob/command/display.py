@@ -1,10 +1,10 @@
 """Shows a job's progress: live on a terminal, and as plain lines anywhere else."""
 
+import os
 import sys
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
 from typing import Self
@@ -56,11 +56,15 @@ class Display:
         self.say("100%  " + ", ".join(f"{name} {value}" for name, value in values.items()))
 
     def say(self, text: str, *, to_stderr: bool = False) -> None:
-        with suppress(OSError):  # Ctrl-C kills a `| tee` first, while the workers have yet to save
+        stream = sys.__stderr__ if to_stderr else sys.stdout
+        assert stream
+        try:
             if self._live and (not to_stderr or sys.stderr.isatty()):
                 self._live.console.print(Text.from_ansi(text), soft_wrap=True)
             else:
-                print(text, file=sys.__stderr__ if to_stderr else sys.stdout, flush=True)
+                print(text, file=stream, flush=True)
+        except OSError:  # Ctrl-C kills a `| tee` first, while the workers have yet to save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the flush at exit would fail too
 
     def relay(self, index: int, text: str, *, to_stderr: bool) -> None:
         """Show what a worker printed, but an error or a warning only from the first that gives it."""

@@ -51,7 +51,9 @@ def run(
     ] = None,
     boost: Annotated[
         bool | None,
-        typer.Option(help="Make up for what averaging takes from Adam's step.", show_default="on"),
+        typer.Option(
+            help="Raise Adam's rate and the clipping limit, to learn as DDP does.", show_default="on"
+        ),
     ] = None,
     timeout: Annotated[
         float | None, typer.Option(help="Seconds of silence that mean a peer is gone.", show_default="10")

@@ -143,7 +143,6 @@ class GossipTrainer(Trainer):
             steps=steps,
             scheduler=self.lr_scheduler,
             scaler=self.accelerator.scaler,
-            max_grad_norm=self.args.max_grad_norm or None,
             **{"export": self._export, **self._gossip_options},
         )
         self._job = HostedJob(gossip, steps)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.types import LRSchedulerConfig
@@ -110,7 +111,8 @@ class GossipStrategy(SingleDeviceStrategy):
             **{"export": self._export, **self._gossip_options},
         )
         self._job = HostedJob(gossip, steps)
-        self.precision_plugin.clip_grad_by_norm = self._clip  # type: ignore[method-assign]
+        if type(self.precision_plugin).clip_grad_by_norm is Precision.clip_grad_by_norm:  # not the user's own
+            self.precision_plugin.clip_grad_by_norm = self._clip  # type: ignore[method-assign]
         if trainer.received_sigterm:  # before Gossip listened for it; Lightning would exit with 0
             raise SystemExit(EXIT_TERMINATED)
         self.lr_scheduler_configs = [replace(each, frequency=_NEVER) for each in configs]
