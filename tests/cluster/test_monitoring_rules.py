@@ -115,6 +115,7 @@ CASES = {
     "fp16's first overflows": (job(FIRST_OVERFLOWS), []),
     "the same at two steps a minute": (job(SLOW_FIRST_OVERFLOWS), []),
     "a finished job": (ended("Complete"), []),
+    "a failed job": (ended("Failed"), ["Failed"]),
     "a suspended job": (ended("Suspended"), []),
     "a script that evaluates after training": (ended("Running"), []),
     "a new job that waits for room": (operator(("Pending", 0), furthest=0), []),

@@ -2,6 +2,14 @@
 groups:
   - name: gossipjob-jobs
     rules:
+      - alert: GossipJobFailed
+        expr: group by (namespace, gossipjob) (gossipjob_state{state="Failed"} == 1)
+        labels: {severity: warning}
+        annotations:
+          summary: A job has failed.
+          description: The operator has given up on {{ $labels.namespace }}/{{ $labels.gossipjob }}, which has no final model.
+          runbook_url: docs/runbooks.md#gossipjobfailed
+
       - alert: GossipJobStalled
         # Either its workers answer and take no steps, or it has trained and lost them all.
         expr: |
