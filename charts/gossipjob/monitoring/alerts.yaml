@@ -7,7 +7,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A job has failed.
-          description: The operator has given up on {{ $labels.namespace }}/{{ $labels.gossipjob }}, which has no final model.
+          description: The operator has given up on {{ $labels.namespace }}/{{ $labels.gossipjob }}.
           runbook_url: docs/runbooks.md#gossipjobfailed
 
       - alert: GossipJobStalled
