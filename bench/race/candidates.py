@@ -52,7 +52,7 @@ def candidates(task: str, scenario: str) -> list[Method]:
         return [DdpBf16()]
     local_sgds = [LocalSgd(period=period) for period in LOCAL_SGD_PERIODS[scenario]]
     dilocos = _dilocos(task, scenario)
-    # Averaging shortens Adam's step for them too, which gossip makes up for by itself.
+    # Averaging shortens Adam's step, and a clipped one, for them too. Gossip makes up for that by itself.
     doubled = [dilocos[0], local_sgds[0]] if scenario == "slow" else [dilocos[0]]
     return [
         Ddp(),
@@ -60,7 +60,7 @@ def candidates(task: str, scenario: str) -> list[Method]:
         *POWER_SGD[scenario],
         *local_sgds,
         *dilocos,
-        *(replace(each, rate=2) for each in doubled if task != "cnn" and scenario != "fast"),
+        *(replace(each, rate=2) for each in doubled if scenario != "fast"),
         Alone(),
         Alone(rate=0.5),  # a quarter of the batch may want a lower rate
     ]
