@@ -40,13 +40,17 @@ class Heat:
         return first + [self.race(Gossip(), seed) for seed in self.seeds[1:]]
 
     def final(self, results: Results) -> list[Race]:
-        """The best rival on the other seeds."""
-        best = self.best_rival(results)
+        """The rival that won the first seed, on the others."""
+        curve = Curve(self.course, results)
+        best = max(self._rivals(results), key=lambda each: curve.share(each.results[0]), default=None)
         return [self.race(best.method, seed) for seed in self.seeds[1:]] if best else []
 
     def best_rival(self, results: Results) -> Standing | None:
-        rivals = [each for each in self.standings(results).values() if each.method != Gossip()]
-        return max(rivals, key=lambda each: Curve(self.course, results).share(each.results[0]), default=None)
+        """By its share on all the seeds that it ran, so it may not be the winner of the first."""
+        return max(self._rivals(results), key=lambda each: each.share, default=None)
+
+    def _rivals(self, results: Results) -> list[Standing]:
+        return [each for each in self.standings(results).values() if each.method != Gossip()]
 
     def standings(self, results: Results) -> dict[str, Standing]:
         """For each method that has run, the candidate that did best on the first seed."""
