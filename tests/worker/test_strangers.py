@@ -5,11 +5,12 @@ import random
 import socket
 import struct
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
 from gossipjob.io.pipe import Pipe
+from gossipjob.io.server import Server
 from gossipjob.io.wire import RefusedError, Wire
 from tests.worker.job import assert_exit, eventually, listeners
 
@@ -144,6 +145,19 @@ def test_malformed_frames_on_an_edge_break_that_edge_alone(job, workers):
     assert opened > 60
     assert workers[0].metric("gossip_peer_failures_total", reason="protocol")[0] > 10
     assert_unharmed(job, workers)
+
+
+def test_an_answer_ends_though_a_forked_child_holds_its_connection():
+    with ExitStack() as stack:
+
+        def answer(connection):
+            stack.enter_context(connection.dup())  # as a fork just after `accept` leaves it
+            connection.sendall(b"all of it")
+
+        server = stack.enter_context(closing(Server(socket.create_server(("127.0.0.1", 0)), answer)))
+        server.start()
+        with connect(server.address.port) as connection, connection.makefile("rb") as stream:
+            assert stream.read() == b"all of it"
 
 
 def test_listening_beyond_loopback_needs_a_secret(job):

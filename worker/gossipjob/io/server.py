@@ -97,3 +97,4 @@ class Server:
                 self._handle(connection)
             finally:
                 self._strangers.pop(connection, None)
+                hang_up(connection)  # a child forked during `accept` has a copy, which would keep it open
